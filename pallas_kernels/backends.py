@@ -1,0 +1,78 @@
+"""Which back end runs an operation, and why a faster one does not."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any, Literal
+
+import jax
+from jax.sharding import AbstractDevice
+
+type Implementation = Literal["xla", "mosaic_gpu", "mosaic_tpu"]
+type Shaped = jax.Array | jax.ShapeDtypeStruct
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The back end that runs, and the reason each faster one was passed over."""
+
+    name: Implementation
+    declined: Mapping[Implementation, str] = dataclasses.field(default_factory=dict)
+
+    def __str__(self) -> str:
+        reasons = "; ".join(f"{name} {reason}" for name, reason in self.declined.items())
+        return f"{self.name} ({reasons})" if reasons else self.name
+
+
+def target_device() -> AbstractDevice:
+    """The device that the code being traced is meant for.
+
+    That is the current mesh's device, so `jax.sharding.use_abstract_mesh` lets a machine without
+    an accelerator lower or interpret that accelerator's kernels. With no mesh it is JAX's default.
+    """
+    if described := jax.sharding.get_abstract_mesh().abstract_device:
+        return described
+    device = jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    cores = getattr(device, "core_count", None) or getattr(device, "num_cores", None)
+    return AbstractDevice(device.device_kind, cores, device.platform)
+
+
+def choose(
+    kernels: Mapping[Implementation, ModuleType],
+    implementation: Implementation | None,
+    *args: Any,
+    **kwargs: Any,
+) -> Choice:
+    """Picks the first of `kernels` that can serve a call, or else XLA.
+
+    A kernel's module has a function `unsupported(*args, **kwargs)` that returns its objection to
+    the call, or None. A named `implementation` is never replaced: if it cannot run, this raises.
+    """
+    if implementation not in (None, "xla", *kernels):
+        raise ValueError(
+            f"implementation must be None or one of {['xla', *kernels]}, not {implementation!r}"
+        )
+    declined: dict[Implementation, str] = {}
+    for name, kernel in kernels.items():
+        if implementation not in (None, name):
+            continue
+        reason = _wrong_device(name) or kernel.unsupported(*args, **kwargs)
+        if reason is None:
+            return Choice(name, declined)
+        if implementation == name:
+            raise ValueError(f"implementation {name!r} {reason}")
+        declined[name] = reason
+    return Choice("xla", declined)
+
+
+def _wrong_device(name: Implementation) -> str | None:
+    device = target_device()
+    if name == "mosaic_tpu" and device.platform != "tpu":
+        return f"needs a TPU, not {device.device_kind}"
+    # An abstract device has a name but no compute capability. These are the cards that have 9.0.
+    if name == "mosaic_gpu" and not re.search(r"\bG?H(100|200|800|20)\b", device.device_kind):
+        return f"needs a Hopper GPU (compute capability 9.0), not {device.device_kind}"
+    return None
