@@ -1,0 +1,76 @@
+"""Results recorded from other implementations, and the checkpoints that produced them.
+
+A recording stores no weights. It stores the config and the tensor names and shapes as the other
+library saves them; the values follow from the names. This module needs neither torch nor JAX,
+so the recording scripts and the tests share it.
+"""
+
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def untidy(name, shape, salt=""):
+    """A tensor with no convenient value in it: norms are not 1 and biases are not 0."""
+    # NumPy promises that RandomState's stream never changes; Generator's may.
+    noise = np.random.RandomState(zlib.crc32(f"{salt}/{name}".encode())).standard_normal(shape)
+    if name.endswith("bias"):
+        values = 0.2 * noise
+    elif len(shape) == 1:
+        values = 1 + 0.3 * noise
+    else:
+        values = 1.5 * noise / np.sqrt(shape[-1])
+    return values.astype(np.float32)
+
+
+def vocabulary_map(draft_size, size):
+    """`d2t` and `t2d` for a scattered subset of the vocabulary."""
+    kept = np.sort(np.random.RandomState(0).permutation(size)[:draft_size])
+    return {"d2t": kept - np.arange(draft_size), "t2d": np.isin(np.arange(size), kept)}
+
+
+def write_checkpoint(folder, config, tensors):
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+@dataclass
+class Recording:
+    name: str
+    config: dict
+    shapes: dict
+    facts: dict  # which library recorded it and, for a drafter, on which target
+
+    @classmethod
+    def load(cls, name):
+        return cls(name, **json.loads((FIXTURES / f"{name}.json").read_text()))
+
+    @property
+    def arrays(self):
+        with np.load(FIXTURES / f"{self.name}.npz") as arrays:
+            return dict(arrays)
+
+    def tensors(self):
+        tensors = {name: untidy(name, shape, self.name) for name, shape in self.shapes.items()}
+        if "d2t" in self.shapes:
+            tensors |= vocabulary_map(self.shapes["d2t"][0], self.shapes["t2d"][0])
+        return tensors
+
+    def write(self, folder):
+        """Writes the checkpoint that the other library was given."""
+        return write_checkpoint(folder, self.config, self.tensors())
+
+    def save(self, **arrays):
+        parts = {"facts": self.facts, "config": self.config, "shapes": self.shapes}
+        lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in parts.items()]
+        (FIXTURES / f"{self.name}.json").write_text("{" + ",\n ".join(lines) + "}\n")
+        np.savez_compressed(FIXTURES / f"{self.name}.npz", **arrays)
