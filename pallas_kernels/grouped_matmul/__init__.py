@@ -1,0 +1,1 @@
+"""Matrix products for a mixture of experts."""

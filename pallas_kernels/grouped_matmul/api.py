@@ -1,0 +1,53 @@
+"""Grouped matmul: consecutive runs of rows, each times its own matrix."""
+
+from functools import partial
+from types import ModuleType
+
+import chex
+import jax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.backends import Implementation, choose
+from pallas_kernels.grouped_matmul import reference
+
+_KERNELS: dict[Implementation, ModuleType] = {}
+
+
+def grouped_matmul(
+    rows: Float[Array, "rows inputs"],
+    matrices: Float[Array, "groups outputs inputs"],
+    group_sizes: Int[Array, "groups"],
+    *,
+    implementation: Implementation | None = None,
+) -> Float[Array, "rows outputs"]:
+    """Multiplies the first `group_sizes[0]` rows by `matrices[0].T`, the next by the second, ...
+
+    The sizes must add up to the number of rows. A matrix with no rows is never read.
+    """
+    chex.assert_shape(matrices, (len(group_sizes), None, rows.shape[1]))
+    chex.assert_type(rows, matrices.dtype)
+    return _multiply(
+        rows, matrices, group_sizes, choose(_KERNELS, implementation, rows, matrices).name
+    )
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _multiply(rows: Array, matrices: Array, sizes: Array, backend: Implementation) -> Array:
+    return _KERNELS.get(backend, reference).grouped_matmul(rows, matrices, sizes)
+
+
+def _forward(
+    rows: Array, matrices: Array, sizes: Array, backend: Implementation
+) -> tuple[Array, tuple[Array, ...]]:
+    return _multiply(rows, matrices, sizes, backend), (rows, matrices, sizes)
+
+
+def _backward(
+    backend: Implementation, saved: tuple[Array, ...], cotangent: Array
+) -> tuple[Array | None, ...]:
+    rows, matrices, sizes = saved
+    _, pull = jax.vjp(lambda x, w: jax.lax.ragged_dot(x, w.mT, sizes), rows, matrices)
+    return *pull(cotangent), None
+
+
+_multiply.defvjp(_forward, _backward)

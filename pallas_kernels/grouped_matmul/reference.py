@@ -1,0 +1,26 @@
+"""Grouped matmul in plain XLA. Unlike `lax.ragged_dot` on a CPU, it reads only the groups in use."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+
+@jax.jit
+def grouped_matmul(rows: Array, matrices: Array, group_sizes: Array) -> Array:
+    count, groups = len(rows), len(matrices)
+    tile = min(count, 128, max(8, 2 * count // groups))
+    tiles = -(-group_sizes // tile)
+    tile_ends, row_starts = jnp.cumsum(tiles), jnp.cumsum(group_sizes) - group_sizes
+    padded = jnp.pad(rows, ((0, tile), (0, 0)))
+    precision = "highest" if rows.dtype == jnp.float32 else None
+
+    # A group's last tile spills into the rows of the next, which then overwrites them.
+    def multiply(index: Array, out: Array) -> Array:
+        group = (tile_ends <= index).sum()
+        start = row_starts[group] + (index - tile_ends[group] + tiles[group]) * tile
+        block = jax.lax.dynamic_slice_in_dim(padded, start, tile)
+        product = jnp.einsum("ri,oi->ro", block, matrices[group], precision=precision)
+        return jax.lax.dynamic_update_slice_in_dim(out, product, start, axis=0)
+
+    out = jnp.zeros((count + tile, matrices.shape[1]), rows.dtype)
+    return jax.lax.fori_loop(0, tile_ends[-1], multiply, out)[:count]

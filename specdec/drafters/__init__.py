@@ -1,0 +1,1 @@
+"""The drafter protocol (`base`), then one method a file."""

@@ -1,0 +1,110 @@
+"""DFlash: drafts a whole block in one pass, from masks that attend to the target's states."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from specdec.drafters.base import Carry, Committed, Context, Draft
+from specdec.drafters.head import NeuralDrafter, VocabConfig
+from specdec.models.config import LayerConfig
+from specdec.models.linear import Linear
+from specdec.models.norms import RMSNorm
+from specdec.models.transformer import DecoderLayer, Transformer, cache_spec
+from specdec.models.view import LayerSpec, Pools, View
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFlashConfig:
+    layers: tuple[LayerConfig, ...]
+    causal: tuple[bool, ...]
+    """For each layer, whether a slot is hidden from the slots before it."""
+    vocab: VocabConfig
+    taps: tuple[int, ...]
+    target_hidden: int
+    block_size: int
+    mask_token_id: int
+    sample_from_anchor: bool = False
+    """Slot j predicts the token j + 1 after the anchor, not j, so the anchor's slot drafts too."""
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
+
+class DFlash(NeuralDrafter):
+    def __init__(self, config: DFlashConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32):
+        self.config, self.taps = config, config.taps
+        drafts = config.block_size - (not config.sample_from_anchor)
+        self.default_draft_tokens = self.max_draft_tokens = drafts
+        hidden, eps = config.layers[0].hidden, config.layers[0].norm_eps
+        super().__init__(config.vocab, hidden, rngs=rngs, dtype=dtype)
+        self.fc = Linear(len(config.taps) * config.target_hidden, hidden, rngs=rngs, dtype=dtype)
+        self.hidden_norm = RMSNorm(hidden, eps, dtype=dtype)
+        self.layers = nnx.List(DecoderLayer(c, rngs=rngs, dtype=dtype) for c in config.layers)
+        self.norm = RMSNorm(hidden, eps, dtype=dtype)
+
+    @property
+    def cache_spec(self) -> tuple[LayerSpec, ...]:
+        return cache_spec(self.layers)
+
+    def reach(self, draft_tokens: int) -> int:
+        # The whole block runs however few drafts are wanted: it was trained that way.
+        return max(self.config.block_size, draft_tokens + 1)
+
+    def remember(self, features: tuple[Array, ...], view: View, pools: Pools) -> Pools:
+        """Writes the context: the same fused states in every layer, past its input norm."""
+        x = self.hidden_norm(self.fc(jnp.concatenate(features, axis=-1)))
+        return tuple(
+            view.write(pool, layer.self_attn.entries(x, view.positions))
+            for layer, pool in zip(self.layers, pools, strict=True)
+        )
+
+    def denoise(
+        self,
+        target: Transformer,
+        anchors: Int[Array, "batch blocks"],
+        view: Callable[[bool], View],
+        pools: Pools,
+    ) -> tuple[Float[Array, "batch blocks drafts hidden"], Pools]:
+        """Runs one block for each anchor, end to end, and returns the slots that draft.
+
+        `view(causal)` covers all `blocks * block_size` rows.
+        """
+        config, slots = self.config, jnp.arange(self.config.block_size)
+        tokens = jnp.where(slots == 0, anchors[..., None], config.mask_token_id)
+        x = config.embedding_scale * self.embed(target, tokens.reshape(len(tokens), -1))
+        views, written = {causal: view(causal) for causal in set(config.causal)}, []
+        for layer, causal, pool in zip(self.layers, config.causal, pools, strict=True):
+            x, pool = layer(x, views[causal], pool)
+            written.append(pool)
+        x = self.norm(x).reshape(*tokens.shape, -1)
+        return x if config.sample_from_anchor else x[:, :, 1:], tuple(written)
+
+    def logits(self, target: Transformer, hidden: Array) -> Array:
+        logits, cap = (
+            self.config.logit_scale * super().logits(target, hidden),
+            self.config.logit_cap,
+        )
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+    def extend(self, target: Transformer, pools: Pools, rows: Committed) -> tuple[Carry, Pools]:
+        return None, self.remember(rows.features, rows.view, pools)
+
+    def propose(
+        self, target: Transformer, pools: Pools, carry: Carry, context: Context
+    ) -> tuple[Draft, Pools]:
+        def view(causal: bool) -> View:
+            return context.view(0, self.config.block_size, causal)
+
+        slots, pools = self.denoise(target, context.anchor[:, None], view, pools)
+        return self.draft(target, slots[:, 0, : context.draft_tokens], context), pools
+
+    def draft(
+        self, target: Transformer, slots: Float[Array, "batch drafts hidden"], context: Context
+    ) -> Draft:
+        logits = self.logits(target, slots)
+        columns, logits = context.choose(logits, jnp.arange(context.draft_tokens))
+        return Draft(self.target_ids(columns), jnp.ones(columns.shape, bool), logits, self.vocab)

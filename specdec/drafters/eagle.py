@@ -1,0 +1,47 @@
+"""EAGLE-1: predicts the target's next final state from its last one and the next token."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from specdec.drafters.head import VocabConfig
+from specdec.drafters.recurrent import RecurrentDrafter
+from specdec.models.config import LayerConfig
+from specdec.models.linear import Linear
+from specdec.models.transformer import FINAL, DecoderLayer, Transformer, cache_spec, run_layers
+from specdec.models.view import LayerSpec, Pools, View
+
+
+@dataclass(frozen=True, kw_only=True)
+class EagleConfig:
+    layers: tuple[LayerConfig, ...]
+    vocab: VocabConfig
+    fc_bias: bool = True
+
+
+class Eagle(RecurrentDrafter):
+    taps = (FINAL,)
+
+    def __init__(self, config: EagleConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32):
+        self.config = config
+        self.hidden = hidden = config.layers[0].hidden
+        super().__init__(config.vocab, hidden, rngs=rngs, dtype=dtype)
+        self.fc = Linear(2 * hidden, hidden, bias=config.fc_bias, rngs=rngs, dtype=dtype)
+        self.layers = nnx.List(
+            DecoderLayer(layer, input_norm=index > 0, rngs=rngs, dtype=dtype)
+            for index, layer in enumerate(config.layers)
+        )
+
+    @property
+    def cache_spec(self) -> tuple[LayerSpec, ...]:
+        return cache_spec(self.layers)
+
+    def advance(
+        self, target: Transformer, state: Array, next_tokens: Array, view: View, pools: Pools
+    ) -> tuple[Array, Pools]:
+        x = self.fc(jnp.concatenate([self.embed(target, next_tokens), state], axis=-1))
+        stream, pools = run_layers(self.layers, x, view, pools)
+        return stream[-1], pools

@@ -1,0 +1,69 @@
+"""A drafter's two ends, the embedding and the head: its own, or borrowed from the target."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from specdec.drafters.base import Context, Draft, Drafter
+from specdec.models.linear import Embedding, Linear, project
+from specdec.models.transformer import Transformer
+
+
+@dataclass(frozen=True, kw_only=True)
+class VocabConfig:
+    size: int
+    """The target's."""
+    draft_size: int | None = None
+    """How many of those the head scores, if not all."""
+    own_embedding: bool = False
+    own_head: bool = False
+
+
+class Offsets(nnx.Variable):
+    """Column j of a reduced head stands for target id j + offsets[j]. Not a trained parameter."""
+
+
+class NeuralDrafter(Drafter):
+    """A drafter that embeds tokens and scores the next ones."""
+
+    def __init__(self, vocab: VocabConfig, hidden: int, *, rngs: nnx.Rngs, dtype: DTypeLike):
+        columns = vocab.draft_size or vocab.size
+        self.embed_tokens = (
+            Embedding(vocab.size, hidden, rngs=rngs, dtype=dtype) if vocab.own_embedding else None
+        )
+        self.lm_head = Linear(hidden, columns, rngs=rngs, dtype=dtype) if vocab.own_head else None
+        self.d2t = Offsets(jnp.zeros(columns, jnp.int32)) if columns < vocab.size else None
+
+    @property
+    def vocab(self) -> Int[Array, "columns"] | None:
+        """The target id of each column of the head, if they differ."""
+        return None if self.d2t is None else jnp.arange(self.d2t.shape[0]) + self.d2t[...]
+
+    def embed(self, target: Transformer, tokens: Int[Array, "..."]) -> Float[Array, "... hidden"]:
+        return (target.embed_tokens if self.embed_tokens is None else self.embed_tokens)(tokens)
+
+    def head(self, target: Transformer) -> Float[Array, "columns hidden"]:
+        if self.lm_head is not None:
+            return self.lm_head.weight[...]
+        return target.head if self.d2t is None else target.head[self.vocab]
+
+    def logits(
+        self, target: Transformer, hidden: Float[Array, "... hidden"]
+    ) -> Float[Array, "... columns"]:
+        return project(hidden, self.head(target), jnp.float32)
+
+    def target_ids(self, columns: Int[Array, "..."]) -> Int[Array, "..."]:
+        return columns if self.d2t is None else columns + self.d2t[...][columns]
+
+    def choose(self, context: Context, logits: Array, index: int) -> tuple[Array, Array]:
+        """`Context.choose`, with the choice as a target id."""
+        columns, logits = context.choose(logits, index)
+        return self.target_ids(columns), logits
+
+    def chain(self, choices: list[tuple[Array, Array]]) -> Draft:
+        """Consecutive results of `choose` as a draft."""
+        tokens, logits = (jnp.stack(parts, axis=1) for parts in zip(*choices, strict=True))
+        return Draft(tokens, jnp.ones(tokens.shape, bool), logits, self.vocab)

@@ -1,0 +1,1 @@
+"""Target models and their parts, as Flax NNX modules."""

@@ -1,0 +1,59 @@
+"""Grouped-query attention."""
+
+from functools import partial
+
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from specdec.models.config import GQAConfig
+from specdec.models.linear import Linear
+from specdec.models.norms import RMSNorm
+from specdec.models.rope import rotate
+from specdec.models.view import Entries, Entry, LayerSpec, Pool, View
+
+
+class GQA(nnx.Module):
+    def __init__(
+        self,
+        config: GQAConfig,
+        inputs: int,
+        outputs: int,
+        norm_eps: float,
+        *,
+        rngs: nnx.Rngs,
+        dtype: DTypeLike,
+    ):
+        self.config = config
+        width = config.head_dim
+        linear = partial(Linear, rngs=rngs, dtype=dtype)
+        self.q_proj = linear(inputs, config.heads * width, bias=config.qkv_bias)
+        self.k_proj = linear(inputs, config.kv_heads * width, bias=config.qkv_bias)
+        self.v_proj = linear(inputs, config.kv_heads * width, bias=config.qkv_bias)
+        self.o_proj = linear(config.heads * width, outputs, bias=config.out_bias)
+        self.q_norm = RMSNorm(width, norm_eps, dtype=dtype) if config.qk_norm else None
+        self.k_norm = RMSNorm(width, norm_eps, dtype=dtype) if config.qk_norm else None
+
+    @property
+    def cache_spec(self) -> LayerSpec:
+        entry = Entry(self.config.kv_heads, self.config.head_dim)
+        return {"keys": entry, "values": entry}
+
+    def entries(
+        self, x: Float[Array, "batch rows inputs"], positions: Int[Array, "batch rows"]
+    ) -> Entries:
+        """What later tokens need of these."""
+        keys = self._rotated(self.k_proj(x), self.k_norm, positions)
+        return {"keys": keys, "values": self.v_proj(x).reshape(keys.shape)}
+
+    def __call__(
+        self, x: Float[Array, "batch rows inputs"], view: View, pool: Pool
+    ) -> tuple[Float[Array, "batch rows outputs"], Pool]:
+        pool = view.write(pool, self.entries(x, view.positions))
+        q = self._rotated(self.q_proj(x), self.q_norm, view.positions)
+        out = view.gqa(q, pool, self.config.head_dim**-0.5, self.config.window)
+        return self.o_proj(out.reshape(*x.shape[:2], -1)), pool
+
+    def _rotated(self, x: Array, norm: RMSNorm | None, positions: Array) -> Array:
+        heads = x.reshape(*x.shape[:2], -1, self.config.head_dim)
+        return rotate(heads if norm is None else norm(heads), positions, self.config.rope)

@@ -1,0 +1,45 @@
+"""Matrices as checkpoints store them: `[out, in]`, under the name `weight`."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+
+def einsum(spec: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
+    """`jnp.einsum` that keeps float32 exact, where accelerators would round it by default."""
+    precision = "highest" if a.dtype == jnp.float32 else None
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
+
+
+def project(
+    x: Float[Array, "... inputs"],
+    weight: Float[Array, "out inputs"],
+    dtype: DTypeLike | None = None,
+) -> Float[Array, "... out"]:
+    return einsum("...i,oi->...o", x.astype(weight.dtype), weight, dtype)
+
+
+def random_matrix(shape: tuple[int, ...], rngs: nnx.Rngs, dtype: DTypeLike) -> nnx.Param:
+    return nnx.Param(0.02 * jax.random.normal(rngs.params(), shape, dtype))
+
+
+class Linear(nnx.Module):
+    def __init__(
+        self, inputs: int, outputs: int, *, bias: bool = False, rngs: nnx.Rngs, dtype: DTypeLike
+    ):
+        self.weight = random_matrix((outputs, inputs), rngs, dtype)
+        self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        y = project(x, self.weight[...])
+        return y if self.bias is None else y + self.bias[...]
+
+
+class Embedding(nnx.Module):
+    def __init__(self, vocab_size: int, hidden: int, *, rngs: nnx.Rngs, dtype: DTypeLike):
+        self.weight = random_matrix((vocab_size, hidden), rngs, dtype)
+
+    def __call__(self, tokens: Int[Array, "..."]) -> Float[Array, "... hidden"]:
+        return jnp.take(self.weight[...], tokens, axis=0, mode="clip")

@@ -1,0 +1,109 @@
+"""How a layer reaches the keys of earlier tokens.
+
+A model is written once, against `View`. Inference hands it a view of the paged cache
+(`specdec.cache.PagedView`); training and the references hand it a `DenseView`.
+"""
+
+from typing import NamedTuple, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from specdec.models.linear import einsum
+from specdec.parallel.layout import Layout
+
+
+class Entry(NamedTuple):
+    """The size of one thing that a layer remembers about each token."""
+
+    heads: int
+    width: int
+
+
+type LayerSpec = dict[str, Entry]
+type Entries = dict[str, Float[Array, "batch rows heads width"]]
+type Pool = dict[str, Array]
+"""One layer's entries for many tokens. Only a view knows how they are arranged."""
+type Pools = tuple[Pool, ...]
+
+
+class View(Protocol):
+    """One forward pass: where its rows are, and which keys each of them sees."""
+
+    @property
+    def positions(self) -> Int[Array, "batch rows"]: ...
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def write(self, pool: Pool, entries: Entries) -> Pool:
+        """Adds the rows' own entries, which comes before attending."""
+
+    def gqa(
+        self,
+        q: Float[Array, "batch rows heads width"],
+        pool: Pool,
+        scale: float,
+        window: int | None,
+    ) -> Float[Array, "batch rows heads width"]:
+        """Attends over the pool's `keys` and `values`."""
+
+    def mla(
+        self, q: Float[Array, "batch rows heads width"], pool: Pool, scale: float, rank: int
+    ) -> Float[Array, "batch rows heads rank"]:
+        """Attends over the pool's `latents`, whose first `rank` channels are the values."""
+
+
+def masked_attention(
+    q: Float[Array, "batch rows heads width"],
+    keys: Float[Array, "batch keys kv_heads width"],
+    values: Float[Array, "batch keys kv_heads out"],
+    mask: Bool[Array, "#batch rows keys"],
+    scale: float,
+) -> tuple[Float[Array, "batch rows heads out"], Float[Array, "batch rows heads"]]:
+    """Attention under any mask, with its lse. A row with no keys gives 0 and -inf."""
+    grouped = q.reshape(*q.shape[:2], keys.shape[2], -1, q.shape[-1])
+    scores = scale * einsum("bqhgd,bshd->bhgqs", grouped, keys, jnp.float32)
+    scores = jnp.where(mask[:, None, None], scores, jnp.finfo(jnp.float32).min)
+    out = einsum("bhgqs,bshd->bqhgd", jax.nn.softmax(scores).astype(values.dtype), values)
+    lse = jnp.moveaxis(jax.nn.logsumexp(scores, axis=-1), -1, 1).reshape(q.shape[:3])
+    seen = mask.any(axis=-1)[..., None]
+    out = jnp.where(seen[..., None], out.reshape(*q.shape[:3], -1), 0)
+    return out, jnp.where(seen, lse, -jnp.inf)
+
+
+class DenseView(struct.PyTreeNode):
+    """Attention with no cache. A pool starts as `{}`, and each pass appends its entries."""
+
+    positions: Int[Array, "#batch rows"]
+    key_positions: Int[Array, "#batch keys"]
+    mask: Bool[Array, "#batch rows keys"]
+    layout: Layout = struct.field(pytree_node=False, default=Layout())
+
+    @classmethod
+    def over(cls, rows: int, *, start: int = 0, causal: bool = True) -> Self:
+        """`rows` consecutive tokens that follow the `start` already in the pools."""
+        keys = jnp.arange(start + rows)[None]
+        positions = keys[:, start:]
+        return cls(positions, keys, (keys[:, None] <= positions[..., None]) | (not causal))
+
+    def write(self, pool: Pool, entries: Entries) -> Pool:
+        return pool | {
+            name: jnp.concatenate([pool[name], new], axis=1) if name in pool else new
+            for name, new in entries.items()
+        }
+
+    def gqa(self, q: Array, pool: Pool, scale: float, window: int | None) -> Array:
+        return masked_attention(q, pool["keys"], pool["values"], self.within(window), scale)[0]
+
+    def mla(self, q: Array, pool: Pool, scale: float, rank: int) -> Array:
+        latents = pool["latents"]
+        return masked_attention(q, latents, latents[..., :rank], self.mask, scale)[0]
+
+    def within(self, window: int | None) -> Bool[Array, "#batch rows keys"]:
+        """The mask, less the keys that a sliding window has left behind."""
+        if window is None:
+            return self.mask
+        return self.mask & (self.positions[..., None] - self.key_positions[:, None] < window)

@@ -1,0 +1,1 @@
+"""Splitting a cache and its attention over a mesh."""

@@ -1,0 +1,36 @@
+"""Attention over a cache that is split by position."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from pallas_kernels import merge
+
+type Attended = tuple[Float[Array, "batch rows heads width"], Float[Array, "batch rows heads"]]
+
+
+def attend_across_ranks(
+    attend: Callable[..., Attended], *args: Array, axis_name: str | None, **kwargs: object
+) -> Attended:
+    """Runs a paged attention on this rank's keys, and merges the result with the other ranks'.
+
+    Call it under `jax.shard_map` or `jax.pmap`, with the same queries on every rank, the rank's
+    own pool, and key limits from `local_seq_lens`. Only outputs and lse cross between ranks.
+
+    Args:
+        attend: `pallas_kernels.paged_mla` or `paged_gqa`; it receives `args` and `kwargs`.
+        axis_name: The axis whose ranks split the positions; None if there is but one.
+    """
+    out, lse = attend(*args, **kwargs)
+    if axis_name is None:
+        return out, lse
+    # Merging against zeros in the others' place leaves this rank's share of the output. Summing
+    # shares moves a constant amount of data, where gathering outputs would grow with the ranks.
+    lses = jax.lax.all_gather(lse, axis_name)
+    mine = (jnp.arange(len(lses)) == jax.lax.axis_index(axis_name))[:, None, None, None]
+    others = jax.nn.logsumexp(jnp.where(mine, -jnp.inf, lses), axis=0)
+    wide = out.astype(jnp.float32)
+    share, lse = merge(jnp.stack([wide, jnp.zeros_like(wide)]), jnp.stack([lse, others]))
+    return jax.lax.psum(share, axis_name).astype(out.dtype), lse
