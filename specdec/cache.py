@@ -40,6 +40,7 @@ class PagedView(struct.PyTreeNode):
         pages: Where each rank writes each row: `NOWHERE` unless the rank owns it and it is real.
         offsets: The place within that page.
         key_limits: How many of each rank's keys each row sees; 0 for padding.
+        window_ends: The position from which each row's sliding window reaches back, if not its own.
     """
 
     positions: Int[Array, "batch rows"]
@@ -48,6 +49,7 @@ class PagedView(struct.PyTreeNode):
     key_limits: Int[Array, "ranks batch rows"]
     page_table: Int[Array, "batch max_pages"]
     layout: Layout = struct.field(pytree_node=False)
+    window_ends: Int[Array, "batch rows"] | None = None
 
     def write(self, pool: Pool, entries: Entries) -> Pool:
         def local(stored: Array, new: Array, pages: Array, offsets: Array) -> Array:
@@ -74,7 +76,8 @@ class PagedView(struct.PyTreeNode):
         spec = pool_spec(self.layout, heads=pool["keys"].shape[-1] // q.shape[-1])
         starts = None
         if window is not None:
-            starts = _on_each_rank(jnp.maximum(self.positions + 1 - window, 0), self.layout)
+            ends = self.positions if self.window_ends is None else self.window_ends
+            starts = _on_each_rank(jnp.maximum(ends + 1 - window, 0), self.layout)
         pools = pool["keys"], pool["values"]
         return self._attend(partial(paged_gqa, scale=scale), q, spec[2], pools, spec, starts)
 

@@ -1,7 +1,7 @@
 """DFlash: drafts a whole block in one pass, from masks that attend to the target's states."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from flax import nnx
@@ -29,6 +29,8 @@ class DFlashConfig:
     mask_token_id: int
     sample_from_anchor: bool = False
     """Slot j predicts the token j + 1 after the anchor, not j, so the anchor's slot drafts too."""
+    anchored_window: bool = False
+    """A sliding window ends just before the anchor for all slots, not at each slot itself."""
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
@@ -77,6 +79,9 @@ class DFlash(NeuralDrafter):
         tokens = jnp.where(slots == 0, anchors[..., None], config.mask_token_id)
         x = config.embedding_scale * self.embed(target, tokens.reshape(len(tokens), -1))
         views, written = {causal: view(causal) for causal in set(config.causal)}, []
+        if config.anchored_window:
+            back = jnp.tile(slots + 1, anchors.shape[1])
+            views = {k: replace(v, window_ends=v.positions - back) for k, v in views.items()}  # type: ignore[type-var]
         for layer, causal, pool in zip(self.layers, config.causal, pools, strict=True):
             x, pool = layer(x, views[causal], pool)
             written.append(pool)

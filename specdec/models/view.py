@@ -81,6 +81,8 @@ class DenseView(struct.PyTreeNode):
     key_positions: Int[Array, "#batch keys"]
     mask: Bool[Array, "#batch rows keys"]
     layout: Layout = struct.field(pytree_node=False, default=Layout())
+    window_ends: Int[Array, "#batch rows"] | None = None
+    """The position from which each row's sliding window reaches back, if not its own."""
 
     @classmethod
     def over(cls, rows: int, *, start: int = 0, causal: bool = True) -> Self:
@@ -106,4 +108,5 @@ class DenseView(struct.PyTreeNode):
         """The mask, less the keys that a sliding window has left behind."""
         if window is None:
             return self.mask
-        return self.mask & (self.positions[..., None] - self.key_positions[:, None] < window)
+        ends = self.positions if self.window_ends is None else self.window_ends
+        return self.mask & (ends[..., None] - self.key_positions[:, None] < window)

@@ -1,0 +1,111 @@
+"""MTP layers: inside a DeepSeek or GLM checkpoint, or on their own in specdec's layout."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from specdec.checkpoints.families import family_name
+from specdec.checkpoints.folder import read_config
+from specdec.checkpoints.reading import Reading, another_target
+from specdec.checkpoints.settings import Settings
+from specdec.checkpoints.source import Source, resolve
+from specdec.checkpoints.tensors import read_tensors, same, tensor_names
+from specdec.checkpoints.vocabulary import EMBEDDING, HEAD, borrowing_notes, read_vocabulary
+from specdec.checkpoints.weights import Place, fill, named_tensors
+from specdec.drafters.head import VocabConfig
+from specdec.drafters.mtp import MTP, MTPConfig
+from specdec.errors import CheckpointError
+from specdec.models.config import LayerConfig, ModelConfig
+from specdec.models.transformer import Transformer
+
+ARCHITECTURE = "SpecdecMTP"
+
+_TAP = "taps the target after the final norm"
+_RENAMED = {"norm.weight": "shared_head.norm.weight", HEAD: "shared_head.head.weight"}
+
+
+def layer_count(config: Settings) -> int:
+    """How many layers after the model's own are MTP's. DeepSeek-V3's config class assumes one."""
+    return config.count("num_nextn_predict_layers", config.count("num_mtp_layers", 1))
+
+
+def has_mtp(source: Source) -> bool:
+    """Whether a target's checkpoint holds MTP weights. Its config may claim ones that were cut."""
+    folder = resolve(source)
+    prefix = _prefix(read_config(folder).size("num_hidden_layers"))
+    return any(name.startswith(prefix) for name in tensor_names(folder))
+
+
+def load_mtp(
+    source: Source, target: Transformer, *, place: Place | None = None
+) -> tuple[MTP, list[str]]:
+    """Loads the MTP layer inside the checkpoint that `target` came from.
+
+    Returns:
+        The drafter, and notes on what it borrows and taps.
+    """
+    folder = resolve(source)
+    config, model = read_config(folder), target.config
+    if not has_mtp(folder):
+        raise CheckpointError(
+            f"{folder} has no MTP weights (no tensor begins with "
+            f"{_prefix(config.size('num_hidden_layers'))}); choose another drafter"
+        )
+    depth = len(model.layers)
+    if (stored := config.size("num_hidden_layers")) != depth:
+        raise another_target(config, "number of layers", stored, depth)
+    tensors = read_tensors(folder, config, lambda name: name.startswith(_prefix(depth)))
+    spelling = partial(_spelling, depth)
+
+    # DeepSeek stores the target's embedding and head again: gigabytes that need not be loaded.
+    ends = read_tensors(folder, config, lambda name: name in (f"model.{EMBEDDING}", HEAD))
+    for name in map(spelling, (EMBEDDING, HEAD)):
+        original = HEAD if name == spelling(HEAD) and HEAD in ends else f"model.{EMBEDDING}"
+        if name in tensors and original in ends and same(tensors[name], ends[original]):
+            del tensors[name]
+    vocab = VocabConfig(
+        size=model.vocab_size,
+        own_embedding=spelling(EMBEDDING) in tensors,
+        own_head=spelling(HEAD) in tensors,
+    )
+    notes = [f"MTP, from layer {depth} of the target's checkpoint", _TAP, *borrowing_notes(vocab)]
+    if (count := layer_count(config)) > 1:
+        notes.append(f"applies the first of {count} MTP layers at every depth")
+    build = partial(MTP, MTPConfig(layer=_layer(model), vocab=vocab), dtype=target.dtype)
+    return fill(build, tensors, where=folder, place=place, spelling=spelling), notes
+
+
+def read(reading: Reading) -> MTPConfig:
+    """A layer saved on its own. Its tensors are named as the module's attributes are."""
+    reading.notes += ["MTP", _TAP]
+    reading.config.choice("num_hidden_layers", 1)
+    reading.expect("hidden size", reading.config.size("hidden_size"), reading.target.hidden)
+    (layer,) = reading.layers(family_name(reading.config))
+    return MTPConfig(layer=layer, vocab=read_vocabulary(reading))
+
+
+def write(decoder: dict[str, Any]) -> dict[str, Any]:
+    return decoder | {"architectures": [ARCHITECTURE]}
+
+
+def tensors_inside(mtp: MTP, target: Transformer) -> dict[str, np.ndarray]:
+    """The layer's tensors, named as in the target's checkpoint."""
+    if mtp.config.layer != _layer(target.config) or mtp.d2t is not None:
+        raise CheckpointError(
+            "an MTP layer inside a checkpoint must be shaped like the target's last layer and "
+            "score the whole vocabulary; save this one on its own, with save_drafter"
+        )
+    return named_tensors(mtp, spelling=partial(_spelling, len(target.config.layers)))
+
+
+def _layer(model: ModelConfig) -> LayerConfig:
+    return model.layers[-1]
+
+
+def _prefix(depth: int) -> str:
+    return f"model.layers.{depth}."
+
+
+def _spelling(depth: int, path: str) -> str:
+    return _prefix(depth) + _RENAMED.get(path, path.removeprefix("layer."))

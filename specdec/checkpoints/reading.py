@@ -1,0 +1,81 @@
+"""What every drafter layout needs while it is read: the files, the target, and a log."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from specdec.checkpoints.families import FAMILIES
+from specdec.checkpoints.layers import read_layers
+from specdec.checkpoints.settings import Settings
+from specdec.checkpoints.tensors import Tensor
+from specdec.errors import CheckpointError
+from specdec.models.config import LayerConfig, ModelConfig
+from specdec.models.transformer import FINAL
+
+_SECTIONS = ("transformer_layer_config", "eagle_config", "dflash_config")
+
+
+def flattened(config: Settings) -> Settings:
+    """Layouts nest the same keys in different places. A nested key wins."""
+    values = dict(config.values)
+    for section in map(config.section, _SECTIONS):
+        # A null must not hide an outer value, yet it means something as q_lora_rank.
+        values |= {k: x for k, x in section.values.items() if x is not None or k not in values}
+    return Settings(values, config.where)
+
+
+def another_target(config: Settings, what: str, wanted: object, found: object) -> CheckpointError:
+    return config.error(
+        f"this drafter was made for another target: one whose {what} is {wanted}, not {found}"
+    )
+
+
+@dataclass
+class Reading:
+    config: Settings
+    tensors: dict[str, Tensor]
+    target: ModelConfig
+    taps: tuple[int, ...] | None = None
+    """Overrides the layout's."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def architecture(self) -> str:
+        return (*self.config.texts("architectures", ()), "")[0]
+
+    @property
+    def is_speculators(self) -> bool:
+        return "speculators_model_type" in self.config
+
+    def expect(self, what: str, wanted: object, found: object) -> None:
+        if wanted != found:
+            raise another_target(self.config, what, wanted, found)
+
+    def layers(self, family: str) -> tuple[LayerConfig, ...]:
+        """The decoder layers: of the layout's `family`, unless specdec saved another."""
+        family = self.config.section("specdec").choice("family", family, *FAMILIES)
+        return read_layers(self.config, family)
+
+    def target_hidden(self) -> int:
+        hidden = self.config.size("target_hidden_size", self.config.size("hidden_size"))
+        self.expect("hidden size", hidden, self.target.hidden)
+        return hidden
+
+    def layer_outputs(self, key: str) -> list[int]:
+        """Taps that are given as the layers whose outputs they are; -1 is the embedding."""
+        # These layouts index transformers' hidden_states, whose last entry is already normed.
+        taps = [layer + 1 for layer in self.config.counts(key, least=-1)]
+        return [FINAL if tap == len(self.target.layers) else tap for tap in taps]
+
+    def choose_taps(self, stated: Sequence[int], reason: str) -> tuple[int, ...]:
+        depth = len(self.target.layers)
+        self.expect("number of layers", self.config.size("num_target_layers", depth), depth)
+        taps = tuple(stated) if self.taps is None else self.taps
+        if not taps or not all(type(tap) is int and FINAL <= tap <= depth for tap in taps):
+            cause = "taps is wrong" if self.taps is not None else "it was made for another target"
+            raise self.config.error(
+                f"the drafter would tap {list(taps)}, but the target has {depth} layers: {cause}"
+            )
+        named = ", ".join("the final norm" if tap == FINAL else str(tap) for tap in taps)
+        reason = reason if self.taps is None else "overriding the layout's"
+        self.notes.append(f"taps the target after layers {named} ({reason})")
+        return taps

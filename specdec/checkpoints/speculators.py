@@ -1,0 +1,35 @@
+"""The envelope that the `speculators` library puts around a drafter's config."""
+
+from typing import Any
+
+from specdec.checkpoints.families import FAMILIES
+from specdec.models.config import ModelConfig
+
+_ARCHITECTURES = {
+    "eagle3": "Eagle3DraftModel",
+    "dflash": "DFlashDraftModel",
+    "dspark": "DSparkDraftModel",
+}
+
+
+def envelope(
+    method: str, decoder: dict[str, Any], drafts: int, target: ModelConfig, name: str | None
+) -> dict[str, Any]:
+    family = FAMILIES.get(target.family)
+    return {
+        "architectures": [_ARCHITECTURES[method]],
+        "speculators_model_type": method,
+        "speculators_version": "0.9.0",
+        "speculators_config": {
+            "algorithm": method,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": drafts}],
+            "verifier": {
+                "name_or_path": name,
+                "architectures": [family.architecture] if family else [],
+            },
+        },
+        "transformer_layer_config": decoder,
+        "target_hidden_size": target.hidden,
+        "tie_word_embeddings": False,
+    }

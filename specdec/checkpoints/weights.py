@@ -1,0 +1,122 @@
+"""Moves weights between modules and named tensors.
+
+A weight's path is its attributes joined by dots, such as `layers.0.mlp.up_proj.weight`. A layout
+says how it spells each path. Routed experts are one array here and one tensor each on disk.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.experimental import multihost_utils
+from jax.typing import DTypeLike
+
+from specdec.checkpoints.tensors import Stacked, Tensor
+from specdec.errors import CheckpointError
+
+type Place = Callable[[str, tuple[int, ...]], jax.sharding.Sharding | None]
+"""Given a weight's path and shape, where it goes. None is the default device."""
+type Spelling = Callable[[str], str]
+
+_DERIVED = "rotary_emb.inv_freq"  # old checkpoints store this, though the config determines it
+
+
+def weight_type(dtype: DTypeLike) -> np.dtype:
+    supported = ("float32", "bfloat16", "float16")
+    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    if name not in supported:
+        raise CheckpointError(f"dtype must be one of {', '.join(supported)}, not {name}")
+    return jnp.dtype(name)
+
+
+def fill[M: nnx.Module](
+    build: Callable[..., M],
+    tensors: Mapping[str, Tensor],
+    *,
+    where: object,
+    place: Place | None,
+    spelling: Spelling = str,
+) -> M:
+    """Builds `build(rngs=...)` from exactly these tensors, with no compilation.
+
+    Every name and shape is checked before any data is read.
+    """
+    module = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
+    weights = _weights(module)
+    names = {path: _names(spelling(path), weight.shape) for path, weight in weights.items()}
+    expected = {name for group in names.values() for name in group}
+    unknown = {name for name in tensors.keys() - expected if not name.endswith(_DERIVED)}
+    problems = {"missing": expected - tensors.keys(), "unknown": unknown}
+    if found := [f"{kind} {_listed(group)}" for kind, group in problems.items() if group]:
+        raise CheckpointError(f"{where}: {'; '.join(found)}")
+    for path, weight in weights.items():
+        for name in names[path]:
+            _check(tensors[name], weight, f"{where}: {name}")
+
+    for path, weight in weights.items():
+        parts = [tensors[name] for name in names[path]]
+        tensor = Stacked(parts) if len(weight.shape) == 3 else parts[0]
+        sharding = None if place is None else place(path, tuple(weight.shape))
+        weight.set_value(_on_device(tensor, weight.dtype, sharding))
+    return module
+
+
+def named_tensors(
+    module: nnx.Module, dtype: DTypeLike | None = None, spelling: Spelling = str
+) -> dict[str, np.ndarray]:
+    """The reverse of `fill`. With weights on several hosts, every process must call it."""
+    tensors = {}
+    for path, weight in _weights(module).items():
+        value = on_host(weight.get_value())
+        is_router = ".mlp.gate." in path  # rounding it would change which experts run
+        if dtype is not None and jnp.issubdtype(value.dtype, jnp.floating) and not is_router:
+            value = value.astype(weight_type(dtype))
+        parts = value if value.ndim == 3 else [value]
+        tensors |= dict(zip(_names(spelling(path), value.shape), parts, strict=True))
+    return tensors
+
+
+def on_host(array: jax.Array | np.ndarray) -> np.ndarray:
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
+def _weights(module: nnx.Module) -> dict[str, Any]:
+    return {
+        ".".join(map(str, path)): node
+        for path, node in nnx.iter_graph(module)
+        if isinstance(node, nnx.Variable)
+    }
+
+
+def _names(name: str, shape: tuple[int, ...]) -> list[str]:
+    if len(shape) < 3:
+        return [name]
+    experts, _, matrix = name.rpartition(".")
+    return [f"{experts}.{index}.{matrix}.weight" for index in range(shape[0])]
+
+
+def _listed(names: set[str], shown: int = 4) -> str:
+    more = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return f"tensor{'s' * (len(names) > 1)} {', '.join(sorted(names)[:shown])}{more}"
+
+
+def _check(tensor: Tensor, weight: Any, label: str) -> None:
+    if tensor.shape != (shape := tuple(weight.shape[-2:])):
+        raise CheckpointError(f"{label} has shape {tensor.shape}, but the config implies {shape}")
+    if jnp.issubdtype(tensor.dtype, jnp.floating) != jnp.issubdtype(weight.dtype, jnp.floating):
+        raise CheckpointError(f"{label} has the unsupported type {tensor.dtype}")
+
+
+def _on_device(tensor: Tensor, dtype: np.dtype, sharding: jax.sharding.Sharding | None) -> Any:
+    def read(index: Any) -> np.ndarray:
+        # Always a copy: on CPU, JAX may adopt the buffer, and the file behind it can change.
+        return np.array(tensor[index], dtype, order="C")
+
+    if sharding is None:
+        return jax.device_put(read((slice(None),) * len(tensor.shape)))
+    return jax.make_array_from_callback(tensor.shape, sharding, read)
