@@ -3,16 +3,25 @@
 from pallas_kernels.backends import Choice, Implementation
 from pallas_kernels.gqa.api import gqa_implementation, paged_gqa
 from pallas_kernels.grouped_matmul.api import grouped_matmul
+from pallas_kernels.index_scores.api import index_scores_implementation, paged_index_scores
 from pallas_kernels.merge import merge
 from pallas_kernels.mla.api import mla_implementation, paged_mla
+from pallas_kernels.sparse_mla.api import sparse_mla, sparse_mla_implementation
+from pallas_kernels.top_k.api import top_k_implementation, top_k_positions
 
 __all__ = [
     "Choice",
     "Implementation",
     "gqa_implementation",
     "grouped_matmul",
+    "index_scores_implementation",
     "merge",
     "mla_implementation",
     "paged_gqa",
+    "paged_index_scores",
     "paged_mla",
+    "sparse_mla",
+    "sparse_mla_implementation",
+    "top_k_implementation",
+    "top_k_positions",
 ]
