@@ -15,8 +15,40 @@ from safetensors.numpy import save_file
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
+TARGETS = [
+    "llama",
+    "llama3",
+    "llama_biased",
+    "qwen2",
+    "qwen3",
+    "deepseek_v2_greedy",
+    "deepseek_v2_grouped",
+    "deepseek_v3",
+    "deepseek_v3_halves",
+    "glm4_moe_lite",
+    "deepseek_v32",
+    "glm_moe_dsa",
+]
+MTP_TARGETS = ["deepseek_v3", "glm4_moe_lite", "deepseek_v32", "glm_moe_dsa"]
+DRAFTERS = [
+    "eagle1",
+    "eagle1_deep",
+    "eagle3",
+    "eagle3_reduced",
+    "eagle31",
+    "dflash_full",
+    "dflash_sliding",
+    "dflash_bidirectional",
+    "dflash_scaled",
+    "speculators_dflash",
+    "speculators_dflash_sliding",
+    "speculators_dflash_bidirectional",
+    "dspark",
+    "dspark_reduced",
+]
 
-def untidy(name, shape, salt=""):
+
+def untidy(name, shape, salt="", gain=1.5):
     """A tensor with no convenient value in it: norms are not 1 and biases are not 0."""
     # NumPy promises that RandomState's stream never changes; Generator's may.
     noise = np.random.RandomState(zlib.crc32(f"{salt}/{name}".encode())).standard_normal(shape)
@@ -25,7 +57,7 @@ def untidy(name, shape, salt=""):
     elif len(shape) == 1:
         values = 1 + 0.3 * noise
     else:
-        values = 1.5 * noise / np.sqrt(shape[-1])
+        values = gain * noise / np.sqrt(shape[-1])
     return values.astype(np.float32)
 
 
@@ -60,7 +92,8 @@ class Recording:
             return dict(arrays)
 
     def tensors(self):
-        tensors = {name: untidy(name, shape, self.name) for name, shape in self.shapes.items()}
+        gain = self.facts.get("gain", 1.5)
+        tensors = {name: untidy(name, size, self.name, gain) for name, size in self.shapes.items()}
         if "d2t" in self.shapes:
             tensors |= vocabulary_map(self.shapes["d2t"][0], self.shapes["t2d"][0])
         return tensors

@@ -30,7 +30,8 @@ def record(name, config, target):
     settings = SimpleNamespace(**EConfig(**config).to_dict(), rope_scaling=None)
     model = Model(settings, bias=config.get("bias", True)).eval()
     shapes = {key: list(value.shape) for key, value in model.state_dict().items()}
-    facts = {"library": common.library("eagle-llm"), "target": TARGET}
+    # EAGLE-1 feeds back a state that no norm bounds, so larger weights would amplify rounding.
+    facts = {"library": common.library("eagle-llm"), "target": TARGET, "gain": 0.9}
     recording = Recording(name, config, shapes, facts)
     model.load_state_dict({key: torch.tensor(x) for key, x in recording.tensors().items()})
 

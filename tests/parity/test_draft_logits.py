@@ -1,0 +1,62 @@
+"""Draft logits against each method's reference, at every depth, through the real paged round."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from specdec.drafters.base import Drafter
+from specdec.parallel.layout import Layout
+from specdec.params import SamplingParams
+from specdec.prefill import init
+from specdec.step import step
+from tests.parity import loaded
+from tests.parity.recordings import DRAFTERS, MTP_TARGETS, Recording
+
+# For each round, the drafts that each of two requests accepts.
+ACCEPTED = np.array([[0, 3], [3, 0], [1, 2], [3, 0], [0, 1], [1, 0]])
+# One for each reference runs by default; compiling a round for the others takes a while.
+QUICK = {"eagle1", "eagle31", "dflash_sliding", "dspark_reduced", "deepseek_v3"}
+
+
+class Steered(Drafter):
+    """Runs a drafter and reports its logits, but submits other tokens.
+
+    A random drafter is nearly always rejected, so the test dictates how much is accepted.
+    """
+
+    def __init__(self, drafter, tokens):
+        self.drafter, self.taps, self.tokens = drafter, drafter.taps, nnx.Variable(tokens)
+
+    def extend(self, *args):
+        return self.drafter.extend(*args)
+
+    def propose(self, *args):
+        draft, pools = self.drafter.propose(*args)
+        return draft.replace(tokens=self.tokens.get_value()), pools
+
+
+@pytest.mark.parametrize("name", loaded.cases(DRAFTERS + MTP_TARGETS, QUICK))
+def test_every_depth_of_every_round(name):
+    target, drafter = loaded.pair(name)
+    arrays = Recording.load(name).arrays
+    greedy, expected = arrays["tokens"], arrays["draft_logits"]
+    prompt_length, depth = len(greedy) - len(expected), expected.shape[1]
+    anchors = np.array([prompt_length, prompt_length + 2])
+    state = init(
+        target,
+        drafter,
+        [greedy[:anchor].tolist() for anchor in anchors],
+        SamplingParams(max_new_tokens=20, ignore_eos=True),
+        draft_tokens=depth,
+        layout=Layout(page_size=8),
+    )
+    run = jax.jit(step)
+    for accepted in ACCEPTED:
+        right = np.take(greedy, anchors[:, None] + 1 + np.arange(depth), mode="clip")
+        tokens = (right + (np.arange(depth) >= accepted[:, None])) % target.config.vocab_size
+        state, info = run(target, Steered(drafter, tokens.astype(np.int32)), state)
+        wanted = expected[anchors - prompt_length]
+        np.testing.assert_allclose(info.draft_logits, wanted, rtol=0, atol=1e-4)
+        np.testing.assert_array_equal(info.accepted, accepted)
+        anchors += accepted + 1

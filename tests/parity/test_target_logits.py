@@ -1,0 +1,51 @@
+"""Targets against transformers, in float32."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specdec.cache import Cache
+from specdec.checkpoints import load_target
+from specdec.parallel.layout import Layout
+from tests.parity import loaded
+from tests.parity.recordings import TARGETS, Recording
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_logits_without_a_cache(name):
+    arrays = Recording.load(name).arrays
+    run = jax.jit(lambda model, tokens: model.logits(model.uncached(tokens).hidden))
+    logits = run(loaded.target(name), arrays["inputs"][None])
+    np.testing.assert_allclose(logits[0], arrays["logits"], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", loaded.cases(TARGETS, {"llama3", "deepseek_v3"}))
+def test_logits_through_the_paged_cache(name):
+    arrays, model, width = Recording.load(name).arrays, loaded.target(name), 7
+    table = jnp.array([[7, 2, 9, 0, 4]])
+    cache = Cache.allocate(model.cache_spec, 10, table, Layout(page_size=8), jnp.float32)
+    cache = cache.replace(pools=jax.tree.map(lambda x: np.full_like(x, np.nan), cache.pools))
+
+    @jax.jit
+    def run(model, cache, tokens, start, count):
+        view = cache.view(start[None], count[None], jnp.arange(width))
+        out, pools = model(tokens[None], view, cache.pools)
+        return model.logits(out.hidden[0]), cache.replace(pools=pools)
+
+    inputs, start = np.pad(arrays["inputs"], (0, width)), 0
+    for count in [7, 7, 3, 1, 1, 7, 2, 7, 1, 4]:
+        logits, cache = run(model, cache, inputs[start : start + width], start, count)
+        expected = arrays["logits"][start : start + count]
+        np.testing.assert_allclose(np.asarray(logits)[:count], expected, rtol=0, atol=1e-4)
+        start += count
+    assert start == len(arrays["inputs"])
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_sparse_config_means_what_transformers_expands_it_to(name, tmp_path):
+    recording = Recording.load(name)
+    expanded = dataclasses.replace(recording, config=recording.facts["saved_config"])
+    assert load_target(expanded.write(tmp_path)).config == loaded.target(name).config
