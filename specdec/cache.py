@@ -4,17 +4,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
-from pallas_kernels import paged_gqa, paged_mla
-from specdec.models.view import Entries, LayerSpec, Pool, Pools
+from pallas_kernels import paged_gqa, paged_index_scores, paged_mla, sparse_mla
+from specdec.models.view import Chosen, Entries, LayerSpec, Pool, Pools
 from specdec.parallel.attention import Attended, attend_across_ranks
 from specdec.parallel.layout import Layout
 from specdec.parallel.lengths import local_seq_lens, local_slot, owner
+from specdec.parallel.sparse import Candidates, best_across_ranks, own_slots
 
 NOWHERE = 2**31 - 1
 """An index that is dropped by writes. -1 would not be: it is the last slot."""
@@ -25,11 +27,6 @@ _BY_RANK = P("cp", "dp")
 def pool_spec(layout: Layout, heads: int) -> P:
     """A pool is `[pages, tokens a page, heads * width]`, with one mesh axis on each of these."""
     return P("dp", "cp", layout.axis("tp", dividing=heads))
-
-
-def bytes_per_token(spec: Sequence[LayerSpec], dtype: DTypeLike) -> int:
-    values = sum(entry.heads * entry.width for layer in spec for entry in layer.values())
-    return values * jnp.dtype(dtype).itemsize
 
 
 class PagedView(struct.PyTreeNode):
@@ -65,11 +62,32 @@ class PagedView(struct.PyTreeNode):
 
         return pool | {name: store(name, new) for name, new in entries.items()}
 
+    def read(self, pool: Pool) -> dict[str, Array]:
+        """The stored entries of the pass's rows, with heads side by side and zeros for padding."""
+
+        def local(stored: Array, pages: Array, offsets: Array) -> Array:
+            mine = stored.at[pages[0], offsets].get(mode="fill", fill_value=0)
+            return jax.lax.psum(mine, "cp") if self.layout.axis("cp") else mine
+
+        def load(stored: Array) -> Array:
+            tp = self.layout.axis("tp", dividing=stored.shape[-1])
+            specs = (P("dp", "cp", tp), _BY_RANK, P("dp"))
+            run = self.layout.shard_map(local, specs, P("dp", None, tp))
+            return run(stored, self.pages, self.offsets)
+
+        return jax.tree.map(load, pool)
+
     def gqa(self, q: Array, pool: Pool, scale: float, window: int | None) -> Array:
         return self.gqa_with_lse(q, pool, scale, window)[0]
 
     def mla(self, q: Array, pool: Pool, scale: float, rank: int) -> Array:
         return self.mla_with_lse(q, pool, scale, rank)[0]
+
+    def choose(self, q: Array, weights: Array, pool: Pool, k: int) -> Chosen:
+        return self.choose_with_scores(q, weights, pool, k)[0]
+
+    def sparse_mla(self, q: Array, pool: Pool, chosen: Chosen, scale: float, rank: int) -> Array:
+        return self.sparse_mla_with_lse(q, pool, chosen, scale, rank)[0]
 
     def gqa_with_lse(self, q: Array, pool: Pool, scale: float, window: int | None) -> Attended:
         # Query heads are split only together with their KV heads, so the two always pair up.
@@ -85,6 +103,40 @@ class PagedView(struct.PyTreeNode):
         attend = partial(paged_mla, scale=scale, value_width=rank)
         tp, spec = self.layout.axis("tp", dividing=q.shape[2]), pool_spec(self.layout, heads=1)
         return self._attend(attend, q, tp, (pool["latents"],), spec, None)
+
+    def choose_with_scores(self, q: Array, weights: Array, pool: Pool, k: int) -> Candidates:
+        layout = self.layout
+
+        def local(q: Array, weights: Array, keys: Array, table: Array, limits: Array) -> Candidates:
+            scores = paged_index_scores(
+                q, weights, keys, table, limits[0], implementation=layout.other_kernels
+            )
+            return best_across_ranks(scores, limits[0], k, layout)
+
+        specs = (P("dp"), P("dp"), pool_spec(layout, heads=1), P("dp"), _BY_RANK)
+        run = layout.shard_map(local, specs, P("dp"))
+        return run(q, weights, pool["index_keys"], self.page_table, self.key_limits)
+
+    def sparse_mla_with_lse(
+        self, q: Array, pool: Pool, chosen: Chosen, scale: float, rank: int
+    ) -> Attended:
+        layout = self.layout
+
+        def local(q: Array, latents: Array, table: Array, limits: Array, chosen: Array) -> Attended:
+            slots = own_slots(chosen, layout)
+            return attend_across_ranks(
+                partial(sparse_mla, scale=scale, value_width=rank),
+                *(q, latents, table, jnp.where(slots < limits[0, ..., None], slots, -1)),
+                implementation=layout.implementation,
+                axis_name=layout.axis("cp"),
+            )
+
+        tp = layout.axis("tp", dividing=q.shape[2])
+        heads = P("dp", None, tp)
+        specs = (heads, pool_spec(layout, heads=1), P("dp"), _BY_RANK, P("dp"))
+        run = layout.shard_map(local, specs, (heads, heads))
+        attended = run(q, pool["latents"], self.page_table, self.key_limits, chosen)
+        return layout.constrain(attended, P(*layout.rows, tp))
 
     def _attend(
         self,

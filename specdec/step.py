@@ -153,9 +153,8 @@ def _context(state: State) -> Context:
     def tree_view(ancestry: Array, rows: int) -> View:
         return TreeView.over(cache, requests.lengths, requests.live, ancestry, rows)
 
-    return Context(
-        requests.tokens, requests.lengths, state.draft_tokens, requests.settings, view, tree_view
-    )
+    known = requests.tokens, requests.lengths, state.draft_tokens, requests.settings
+    return Context(*known, view, tree_view, requests.live)
 
 
 def _verify_view(state: State, draft: Draft) -> View:

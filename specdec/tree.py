@@ -4,17 +4,20 @@ Siblings share a position, so they cannot share the paged cache. Their entries w
 pools, and only the accepted path is ever written: there is nothing to move or to roll back.
 """
 
+from functools import partial
 from typing import Self
 
 import jax.numpy as jnp
 from flax import struct
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Int
 
 from pallas_kernels import merge
 from specdec.cache import Cache, PagedView
-from specdec.models.view import DenseView, Entries, Pool, Pools, masked_attention
+from specdec.models.view import Chosen, DenseView, Entries, Pool, Pools, masked_attention
 from specdec.parallel.attention import Attended
 from specdec.parallel.layout import Layout
+from specdec.parallel.sparse import best_of
 
 _STAGED = "staged_"
 
@@ -84,6 +87,22 @@ class TreeView(struct.PyTreeNode):
         return _merged(
             self.cached.mla_with_lse(q, pool, scale, rank),
             masked_attention(q, near, near[..., :rank], self.staged.mask, scale),
+        )
+
+    def choose(self, q: Array, weights: Array, pool: Pool, k: int) -> Chosen:
+        # A row has one ancestor at each depth, so to that row a position names one node.
+        positions, scores = self.cached.choose_with_scores(q, weights, pool, k)
+        near = self.staged.index_scores(q, weights, _staged(pool))
+        nodes = jnp.broadcast_to(self.staged.key_positions[:, None], near.shape)
+        candidates = jnp.concatenate([positions, nodes], 2), jnp.concatenate([scores, near], 2)
+        best = partial(best_of, k=k, implementation=self.layout.other_kernels)
+        return self.layout.shard_map(best, P("dp"), P("dp"))(candidates)[0]
+
+    def sparse_mla(self, q: Array, pool: Pool, chosen: Chosen, scale: float, rank: int) -> Array:
+        near = _staged(pool)["latents"]
+        return _merged(
+            self.cached.sparse_mla_with_lse(q, pool, chosen, scale, rank),
+            masked_attention(q, near, near[..., :rank], self.staged.among(chosen), scale),
         )
 
 

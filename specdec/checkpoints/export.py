@@ -95,7 +95,7 @@ def _config(
         return keys | sizes | {"max_position_embeddings": target.max_length}
 
     if isinstance(drafter, MTP):
-        keys = mtp.write(decoder([drafter.config.layer], *FAMILIES))
+        keys = mtp.write(decoder([drafter.config.layer], *FAMILIES)) | mtp.sharing_keys(drafter)
     elif isinstance(drafter, Eagle):
         keys = eagle.write(drafter.config, decoder(drafter.config.layers, *eagle.FAMILIES))
     elif isinstance(drafter, Eagle3):

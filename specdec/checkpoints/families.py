@@ -17,6 +17,8 @@ class Family:
     """Biases on q, k and v alone, whatever `attention_bias` says."""
     router: Literal["softmax", "sigmoid"] | None = None
     """Set for the families with MLA and routed experts."""
+    indexer: Literal["halves", "pairs"] | None = None
+    """Set for the families with sparse attention: which channels its indexer rotates together."""
 
 
 _V2 = {"n_shared_experts": 2, "max_position_embeddings": 2048}
@@ -35,6 +37,8 @@ _GLM = {
     "rms_norm_eps": 1e-5,
     "max_position_embeddings": 202_752,
 }
+_V32 = _V3 | {"max_position_embeddings": 163_840}
+_GLM_DSA = _GLM | {"routed_scaling_factor": 2.5, "first_k_dense_replace": 3}
 _QWEN = {"max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28}
 
 FAMILIES = {
@@ -44,6 +48,8 @@ FAMILIES = {
     "deepseek_v2": Family("DeepseekV2ForCausalLM", _V2, router="softmax"),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", _V3, router="sigmoid"),
     "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", _GLM, router="sigmoid"),
+    "deepseek_v32": Family("DeepseekV32ForCausalLM", _V32, router="sigmoid", indexer="halves"),
+    "glm_moe_dsa": Family("GlmMoeDsaForCausalLM", _GLM_DSA, router="sigmoid", indexer="pairs"),
 }
 
 

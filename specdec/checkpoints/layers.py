@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from specdec.checkpoints.families import FAMILIES, Family
+from specdec.checkpoints.indexers import INDEXED, indexer_keys, with_indexers
 from specdec.checkpoints.rope import read_rope, write_rope
 from specdec.checkpoints.settings import Settings
 from specdec.errors import CheckpointError
@@ -62,7 +63,7 @@ def _read_windows(config: Settings, count: int) -> list[int | None]:
 
 
 def _read_mla(config: Settings, family: Family, count: int) -> Sequence[GQAConfig | MLAConfig]:
-    config.per_layer("layer_types", count, FULL)
+    config.per_layer("layer_types", count, *(INDEXED if family.indexer else [FULL]))
     if "q_lora_rank" not in config.values:
         raise config.error("q_lora_rank is missing (null stands for a single q_proj)")
     if (rope_dim := config.size("qk_rope_head_dim")) % 2:
@@ -79,7 +80,7 @@ def _read_mla(config: Settings, family: Family, count: int) -> Sequence[GQAConfi
         mscale=mscale,
         bias=config.flag("attention_bias"),
     )
-    return [attention] * count
+    return with_indexers(attention, config, family, count)
 
 
 def _read_mlps(config: Settings, family: Family, count: int) -> list[MLPConfig | MoEConfig]:
@@ -161,6 +162,7 @@ def _layer_keys(layers: Sequence[LayerConfig]) -> dict[str, Any]:
         keys |= _gqa_keys(first.attention, windows)
     else:
         keys |= _mla_keys(first.attention, [isinstance(layer.mlp, MLPConfig) for layer in layers])
+        keys |= indexer_keys(layers)
     for mlp in dict.fromkeys(layer.mlp for layer in layers):
         if isinstance(mlp, MLPConfig):
             keys |= {"intermediate_size": mlp.width, "mlp_bias": mlp.bias}

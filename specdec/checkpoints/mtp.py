@@ -16,10 +16,10 @@ from specdec.checkpoints.weights import Place, fill, named_tensors
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig
 from specdec.errors import CheckpointError
-from specdec.models.config import LayerConfig, ModelConfig
 from specdec.models.transformer import Transformer
 
 ARCHITECTURE = "SpecdecMTP"
+INDEX_SHARE = "index_share_for_mtp_iteration"
 
 _TAP = "taps the target after the final norm"
 _RENAMED = {"norm.weight": "shared_head.norm.weight", HEAD: "shared_head.head.weight"}
@@ -72,7 +72,10 @@ def load_mtp(
     notes = [f"MTP, from layer {depth} of the target's checkpoint", _TAP, *borrowing_notes(vocab)]
     if (count := layer_count(config)) > 1:
         notes.append(f"applies the first of {count} MTP layers at every depth")
-    build = partial(MTP, MTPConfig(layer=_layer(model), vocab=vocab), dtype=target.dtype)
+    mtp = MTPConfig(layer=model.mtp_layer, vocab=vocab, index_share=config.flag(INDEX_SHARE))
+    if mtp.seed_size:
+        notes.append("trained to choose its keys once a round (IndexShare)")
+    build = partial(MTP, mtp, dtype=target.dtype)
     return fill(build, tensors, where=folder, place=place, spelling=spelling), notes
 
 
@@ -82,25 +85,26 @@ def read(reading: Reading) -> MTPConfig:
     reading.config.choice("num_hidden_layers", 1)
     reading.expect("hidden size", reading.config.size("hidden_size"), reading.target.hidden)
     (layer,) = reading.layers(family_name(reading.config))
-    return MTPConfig(layer=layer, vocab=read_vocabulary(reading))
+    share = reading.config.flag(INDEX_SHARE)
+    return MTPConfig(layer=layer, vocab=read_vocabulary(reading), index_share=share)
 
 
 def write(decoder: dict[str, Any]) -> dict[str, Any]:
     return decoder | {"architectures": [ARCHITECTURE]}
 
 
+def sharing_keys(mtp: MTP | None) -> dict[str, Any]:
+    return {INDEX_SHARE: True} if mtp is not None and mtp.config.index_share else {}
+
+
 def tensors_inside(mtp: MTP, target: Transformer) -> dict[str, np.ndarray]:
     """The layer's tensors, named as in the target's checkpoint."""
-    if mtp.config.layer != _layer(target.config) or mtp.d2t is not None:
+    if mtp.config.layer != target.config.mtp_layer or mtp.d2t is not None:
         raise CheckpointError(
             "an MTP layer inside a checkpoint must be shaped like the target's last layer and "
             "score the whole vocabulary; save this one on its own, with save_drafter"
         )
     return named_tensors(mtp, spelling=partial(_spelling, len(target.config.layers)))
-
-
-def _layer(model: ModelConfig) -> LayerConfig:
-    return model.layers[-1]
 
 
 def _prefix(depth: int) -> str:

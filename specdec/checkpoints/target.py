@@ -77,6 +77,7 @@ def save_target(target: Transformer, folder: Source, *, mtp: MTP | None = None) 
         "bos_token_id": None,
         "eos_token_id": list(model.eos_ids) or None,
         "num_nextn_predict_layers": int(mtp is not None),
+        **mtp_layout.sharing_keys(mtp),
     }
     tensors = named_tensors(target, spelling=_spelling)
     if mtp is not None:

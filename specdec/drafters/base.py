@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from flax import nnx, struct
 from jaxtyping import Array, Bool, Float, Int
 
-from specdec.models.transformer import Transformer
+from specdec.errors import SpecdecError
+from specdec.models.transformer import FINAL, Transformer
 from specdec.models.view import LayerSpec, Pools, View
 from specdec.sampling import choose_draft
 from specdec.settings import Settings
@@ -99,6 +100,7 @@ class Context:
             starting `offset` positions after the anchor's.
         tree_view: `tree_view(ancestry, rows)` is a pass over the newest `rows` nodes of a tree
             whose roots are at the anchor's position.
+        live: Which requests are running. The others' drafts are ignored.
     """
 
     tokens: Int[Array, "batch length"]
@@ -107,6 +109,7 @@ class Context:
     settings: Settings
     view: Callable[..., View]
     tree_view: Callable[[Array, int], View]
+    live: Bool[Array, "batch"] | bool = True
 
     @property
     def anchor(self) -> Int[Array, "batch"]:
@@ -139,6 +142,14 @@ class Drafter(nnx.Module):
     def cache_spec(self) -> tuple[LayerSpec, ...]:
         """The cache layers that this drafter needs."""
         return ()
+
+    def check(self, target: Transformer) -> None:
+        """Refuses a target that this drafter was not made for."""
+        layers = len(target.layers)
+        if not all(FINAL <= tap <= layers for tap in self.taps):
+            raise SpecdecError(
+                f"the drafter is for another target: it taps {self.taps}, of {layers} layers"
+            )
 
     def reach(self, draft_tokens: int) -> int:
         """How many positions, from the anchor's on, a round may write."""

@@ -1,16 +1,22 @@
 """Multi-token prediction as in DeepSeek-V3 and GLM: one extra layer, applied recursively."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from specdec.drafters import index_share
+from specdec.drafters.base import Carry, Committed, Context, Draft, Drafter
 from specdec.drafters.head import VocabConfig
+from specdec.drafters.index_share import Seed, Seeded
 from specdec.drafters.recurrent import RecurrentDrafter
 from specdec.models.config import LayerConfig
+from specdec.models.indexer import SparseView
 from specdec.models.linear import Linear
+from specdec.models.mla import MLA
 from specdec.models.norms import RMSNorm
 from specdec.models.transformer import FINAL, DecoderLayer, Transformer, cache_spec, run_layers
 from specdec.models.view import LayerSpec, Pools, View
@@ -20,6 +26,14 @@ from specdec.models.view import LayerSpec, Pools, View
 class MTPConfig:
     layer: LayerConfig
     vocab: VocabConfig
+    index_share: bool = False
+    """Whether a layer with an indexer runs it once a round; see `index_share.py`."""
+
+    @property
+    def seed_size(self) -> int:
+        """The entries of an IndexShare seed; 0 if there is none."""
+        indexer = getattr(self.layer.attention, "indexer", None)
+        return indexer.top_k if self.index_share and indexer else 0
 
 
 class MTP(RecurrentDrafter):
@@ -42,8 +56,63 @@ class MTP(RecurrentDrafter):
     def advance(
         self, target: Transformer, state: Array, next_tokens: Array, view: View, pools: Pools
     ) -> tuple[Array, Pools]:
-        # The embedding comes first, as in the released weights; the paper writes the reverse.
-        parts = [self.enorm(self.embed(target, next_tokens)), self.hnorm(state)]
-        x = self.eh_proj(jnp.concatenate(parts, axis=-1))
+        x = self.layer_input(target, state, next_tokens)
         stream, pools = run_layers([self.layer], x, view, pools)
         return self.norm(stream[-1]), pools
+
+    def layer_input(self, target: Transformer, state: Array, next_tokens: Array) -> Array:
+        # The embedding comes first, as in the released weights; the paper writes the reverse.
+        parts = [self.enorm(self.embed(target, next_tokens)), self.hnorm(state)]
+        return self.eh_proj(jnp.concatenate(parts, axis=-1))
+
+    def init_carry(self, target: Transformer, batch: int) -> Carry:
+        state, size = super().init_carry(target, batch), self.config.seed_size
+        return Seeded(state, index_share.no_seed(batch, size)) if size else state
+
+    def extend(self, target: Transformer, pools: Pools, rows: Committed) -> tuple[Carry, Pools]:
+        if not self.config.seed_size:
+            return super().extend(target, pools, rows)
+        x = self.layer_input(target, self.fuse(rows.features), rows.next_tokens)
+        view, pool = self.layer.narrow(x, rows.view, pools[0])
+        assert isinstance(view, SparseView)
+        state, pools = super().extend(target, (pool,), replace(rows, view=view))
+        return Seeded(state, rows.at_last(view.chosen)), pools
+
+    def propose(
+        self, target: Transformer, pools: Pools, carry: Carry, context: Context
+    ) -> tuple[Draft, Pools]:
+        if not self.config.seed_size:
+            return super().propose(target, pools, carry, context)
+        state, seed = carry.state[:, None], carry.seed
+        choices = [self.choose(context, self.logits(target, carry.state), 0)]
+        for index in range(1, context.draft_tokens):
+            tokens, view = choices[-1][0][:, None], context.view(index - 1, 1)
+            if index == 1:
+                x = self.layer_input(target, state, tokens)
+                seed, pools = self._checked(seed, x, view, pools, context)
+            view = SparseView(view, seed[:, None])
+            state, pools = self.advance(target, state, tokens, view, pools)
+            choices.append(self.choose(context, self.logits(target, state[:, 0]), index))
+        return self.chain(choices), pools
+
+    def _checked(
+        self, seed: Seed, x: Array, view: View, pools: Pools, context: Context
+    ) -> tuple[Seed, Pools]:
+        """Replaces an invalid seed by what the indexer chooses for the layer's input `x`."""
+        attention, x = self.layer.self_attn, self.layer.normed(x)
+        assert isinstance(attention, MLA)
+        assert attention.indexer is not None
+        # Written outside the branch, which would otherwise work on a copy of the pool.
+        pool = view.write(pools[0], attention.indexer.entries(x, view.positions))
+        seed = index_share.or_else(
+            seed, context.lengths, context.live, lambda: attention.choose(x, view, pool)[:, 0]
+        )
+        return seed, (pool,)
+
+
+def without_index_share[D: Drafter](drafter: D) -> D:
+    """The same drafter, with any indexer running in every step."""
+    if isinstance(drafter, MTP) and drafter.config.index_share:
+        drafter = copy.copy(drafter)
+        drafter.config = replace(drafter.config, index_share=False)
+    return drafter

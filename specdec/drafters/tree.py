@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from specdec.drafters.base import Carry, Committed, Context, Draft, Drafter
+from specdec.drafters.mtp import without_index_share
 from specdec.drafters.recurrent import RecurrentDrafter
 from specdec.errors import SpecdecError
 from specdec.models.transformer import Transformer
@@ -27,11 +28,15 @@ class Tree(Drafter):
             )
         if width < 1 or nodes < 1:
             raise SpecdecError(f"a tree's width and nodes must be positive, got {width}, {nodes}")
+        drafter = without_index_share(drafter)  # IndexShare is defined for chains alone.
         self.drafter, self.taps, self.width, self.nodes = drafter, drafter.taps, width, nodes
 
     @property
     def cache_spec(self) -> tuple[LayerSpec, ...]:
         return self.drafter.cache_spec
+
+    def check(self, target: Transformer) -> None:
+        self.drafter.check(target)
 
     def init_carry(self, target: Transformer, batch: int) -> Carry:
         return self.drafter.init_carry(target, batch)

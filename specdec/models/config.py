@@ -3,7 +3,7 @@
 Every layer has its own config, so sliding windows and leading dense layers need no special case.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -38,6 +38,16 @@ class GQAConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class IndexerConfig:
+    heads: int
+    head_dim: int
+    top_k: int
+    rope_dim: int
+    """How many of a head's channels turn, from the first."""
+    rope: RopeConfig = RopeConfig()
+
+
+@dataclass(frozen=True, kw_only=True)
 class MLAConfig:
     heads: int
     q_rank: int | None
@@ -51,6 +61,8 @@ class MLAConfig:
     latent_eps: float = 1e-6
     bias: bool = False
     """On the projections into the latents, and on the output."""
+    indexer: IndexerConfig | None = None
+    """Chooses the keys that this layer sees, and so do the following layers that have none."""
 
     @property
     def scale(self) -> float:
@@ -98,3 +110,9 @@ class ModelConfig:
     @property
     def hidden(self) -> int:
         return self.layers[0].hidden
+
+    @property
+    def mtp_layer(self) -> LayerConfig:
+        """The shape of an MTP layer: the last layer's, but never sharing another's indices."""
+        first, last = self.layers[0].attention, self.layers[-1]
+        return replace(last, attention=first) if getattr(first, "indexer", None) else last

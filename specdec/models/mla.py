@@ -8,10 +8,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specdec.models.config import MLAConfig
+from specdec.models.indexer import Indexer, SparseView
 from specdec.models.linear import Linear, einsum
 from specdec.models.norms import RMSNorm
 from specdec.models.rope import rotate
-from specdec.models.view import Entries, Entry, LayerSpec, Pool, View
+from specdec.models.view import Chosen, Entries, Entry, LayerSpec, Pool, View
 
 
 class MLA(nnx.Module):
@@ -32,28 +33,29 @@ class MLA(nnx.Module):
         self.kv_a_layernorm = RMSNorm(rank, config.latent_eps, dtype=dtype)
         self.kv_b_proj = linear(rank, heads * (config.nope_dim + config.value_dim))
         self.o_proj = linear(heads * config.value_dim, outputs, bias=config.bias)
+        self.indexer = config.indexer and Indexer(
+            config.indexer, inputs, config.q_rank or inputs, rngs=rngs, dtype=dtype
+        )
 
     @property
     def cache_spec(self) -> LayerSpec:
-        return {"latents": Entry(1, self.config.kv_rank + self.config.rope_dim)}
+        spec = {"latents": Entry(1, self.config.kv_rank + self.config.rope_dim)}
+        return spec | (self.indexer.cache_spec if self.indexer else {})
 
     def entries(
         self, x: Float[Array, "batch rows inputs"], positions: Int[Array, "batch rows"]
     ) -> Entries:
         """What later tokens need of these."""
-        latent, rope = jnp.split(self.kv_a_proj_with_mqa(x)[:, :, None], [self.config.kv_rank], -1)
-        parts = [self.kv_a_layernorm(latent), rotate(rope, positions, self.config.rope)]
-        return {"latents": jnp.concatenate(parts, axis=-1)}
+        index_keys = self.indexer.entries(x, positions) if self.indexer else {}
+        return self._latents(x, positions) | index_keys
 
     def __call__(
         self, x: Float[Array, "batch rows inputs"], view: View, pool: Pool
     ) -> tuple[Float[Array, "batch rows outputs"], Pool]:
         config = self.config
-        pool = view.write(pool, self.entries(x, view.positions))
-        if config.q_rank is None:
-            q = self.q_proj(x)
-        else:
-            q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
+        view, pool = self.narrow(x, view, pool)
+        pool = view.write(pool, self._latents(x, view.positions))
+        q = self.q_proj(x) if config.q_rank is None else self.q_b_proj(self._q_latent(x))
         nope, rope = jnp.split(q.reshape(*x.shape[:2], config.heads, -1), [config.nope_dim], -1)
 
         up = self.kv_b_proj.weight[...].reshape(config.heads, -1, config.kv_rank)
@@ -62,3 +64,24 @@ class MLA(nnx.Module):
         latent = view.mla(jnp.concatenate(parts, axis=-1), pool, config.scale, config.kv_rank)
         out = einsum("bqhr,hdr->bqhd", latent, up_value)
         return self.o_proj(out.reshape(*x.shape[:2], -1)), pool
+
+    def narrow(self, x: Array, view: View, pool: Pool) -> tuple[View, Pool]:
+        """Narrows a view to the keys that the indexer chooses, unless they are chosen already."""
+        if self.indexer is None or isinstance(view, SparseView):
+            return view, pool
+        pool = view.write(pool, self.indexer.entries(x, view.positions))
+        return SparseView(view, self.choose(x, view, pool)), pool
+
+    def choose(self, x: Array, view: View, pool: Pool) -> Chosen:
+        """Runs the indexer over a pool that holds the rows' own index keys."""
+        assert self.indexer is not None
+        q, weights = self.indexer.queries(x, self._q_latent(x), view.positions)
+        return view.choose(q, weights, pool, self.indexer.config.top_k)
+
+    def _q_latent(self, x: Array) -> Array:
+        return x if self.config.q_rank is None else self.q_a_layernorm(self.q_a_proj(x))
+
+    def _latents(self, x: Array, positions: Array) -> Entries:
+        latent, rope = jnp.split(self.kv_a_proj_with_mqa(x)[:, :, None], [self.config.kv_rank], -1)
+        parts = [self.kv_a_layernorm(latent), rotate(rope, positions, self.config.rope)]
+        return {"latents": jnp.concatenate(parts, axis=-1)}

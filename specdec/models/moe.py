@@ -83,7 +83,7 @@ class Experts(nnx.Module):
             gate, up, down = matrices
             order = jnp.argsort(chosen.ravel())
             sizes = (chosen.reshape(-1, 1) == jnp.arange(len(gate))).sum(axis=0)
-            matmul = partial(grouped_matmul, group_sizes=sizes, implementation=layout.moe_backend)
+            matmul = partial(grouped_matmul, group_sizes=sizes, implementation=layout.other_kernels)
             rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
             rows = matmul(jax.nn.silu(matmul(rows, gate)) * matmul(rows, up), down)
             rows = rows[jnp.argsort(order)].reshape(*chosen.shape, -1)

@@ -51,6 +51,15 @@ class DecoderLayer(nnx.Module):
         attended, pool = self.self_attn(self.normed(x), view, pool)
         return self.feed_forward(x + attended, view), pool
 
+    @property
+    def has_indexer(self) -> bool:
+        return isinstance(self.self_attn, MLA) and self.self_attn.indexer is not None
+
+    def narrow(self, x: Array, view: View, pool: Pool) -> tuple[View, Pool]:
+        """Runs the indexer ahead of the layer, so that others can share its choice."""
+        assert isinstance(self.self_attn, MLA)
+        return self.self_attn.narrow(self.normed(x), view, pool)
+
     def normed(self, x: Array) -> Array:
         return x if self.input_layernorm is None else self.input_layernorm(x)
 
@@ -60,16 +69,18 @@ class DecoderLayer(nnx.Module):
 
 
 # Layers are unrolled, since a scan would copy each one's weights; this traces each kind once.
-_run_layer = jax.jit(DecoderLayer.__call__)
+_run_layer, _narrow = jax.jit(DecoderLayer.__call__), jax.jit(DecoderLayer.narrow)
 
 
 def run_layers(
     layers: Iterable[DecoderLayer], x: Float[Array, "batch rows hidden"], view: View, pools: Pools
 ) -> tuple[list[Float[Array, "batch rows hidden"]], Pools]:
     """Returns the residual stream before the first layer and after each."""
-    stream, written = [x], []
+    stream, written, seen = [x], [], view
     for layer, pool in zip(layers, pools, strict=True):
-        x, pool = _run_layer(layer, x, view, pool)
+        if layer.has_indexer:
+            seen, pool = _narrow(layer, x, view, pool)
+        x, pool = _run_layer(layer, x, seen, pool)
         stream.append(x)
         written.append(pool)
     return stream, tuple(written)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from pallas_kernels import top_k_positions
 from specdec.models.linear import einsum
 from specdec.parallel.layout import Layout
 
@@ -27,6 +28,8 @@ type Entries = dict[str, Float[Array, "batch rows heads width"]]
 type Pool = dict[str, Array]
 """One layer's entries for many tokens. Only a view knows how they are arranged."""
 type Pools = tuple[Pool, ...]
+type Chosen = Int[Array, "batch rows k"]
+"""For each row, the positions that sparse attention reads. -1 is an empty entry."""
 
 
 class View(Protocol):
@@ -54,6 +57,18 @@ class View(Protocol):
         self, q: Float[Array, "batch rows heads width"], pool: Pool, scale: float, rank: int
     ) -> Float[Array, "batch rows heads rank"]:
         """Attends over the pool's `latents`, whose first `rank` channels are the values."""
+
+    def choose(
+        self,
+        q: Float[Array, "batch rows heads width"],
+        weights: Float[Array, "batch rows heads"],
+        pool: Pool,
+        k: int,
+    ) -> Chosen:
+        """The `k` of the pool's `index_keys` that score highest; of equals, the earlier."""
+
+    def sparse_mla(self, q: Array, pool: Pool, chosen: Chosen, scale: float, rank: int) -> Array:
+        """`mla` over the chosen positions alone."""
 
 
 def masked_attention(
@@ -103,6 +118,30 @@ class DenseView(struct.PyTreeNode):
     def mla(self, q: Array, pool: Pool, scale: float, rank: int) -> Array:
         latents = pool["latents"]
         return masked_attention(q, latents, latents[..., :rank], self.mask, scale)[0]
+
+    def choose(self, q: Array, weights: Array, pool: Pool, k: int) -> Chosen:
+        scores = jax.lax.stop_gradient(self.index_scores(q, weights, pool))
+        best = top_k_positions(scores, k, implementation="xla")
+        return jnp.where(best < 0, -1, jnp.take_along_axis(self.key_positions[:, None], best, 2))
+
+    def sparse_mla(self, q: Array, pool: Pool, chosen: Chosen, scale: float, rank: int) -> Array:
+        return self.replace(mask=self.among(chosen)).mla(q, pool, scale, rank)
+
+    def index_scores(self, q: Array, weights: Array, pool: Pool) -> Float[Array, "batch rows keys"]:
+        """What `choose` goes by. An indexer learns through these: a choice has no gradient."""
+        products = einsum("bqhd,bsd->bqhs", q, pool["index_keys"][:, :, 0], jnp.float32)
+        scores = (weights[..., None] * jax.nn.relu(products)).sum(axis=2)
+        return jnp.where(self.mask, scores, -jnp.inf)
+
+    def among(self, chosen: Chosen) -> Bool[Array, "batch rows keys"]:
+        """The mask, less the keys whose positions were not chosen."""
+        # Keys skip no position, so a table with a column for each key has one for each position.
+        count = self.key_positions.shape[1]
+        first = self.key_positions.min(axis=1)[:, None, None]
+        columns = jnp.where(chosen >= first, chosen - first, count)
+        table = jnp.zeros((*chosen.shape[:2], count), bool)
+        table = jnp.put_along_axis(table, columns, True, axis=2, inplace=False, mode="drop")
+        return self.mask & jnp.take_along_axis(table, self.key_positions[:, None] - first, axis=2)
 
     def within(self, window: int | None) -> Bool[Array, "#batch rows keys"]:
         """The mask, less the keys that a sliding window has left behind."""

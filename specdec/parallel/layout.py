@@ -89,7 +89,7 @@ class Layout:
         return P("dp", "cp" if self.split_rows else None)
 
     @property
-    def moe_backend(self) -> Any:
+    def other_kernels(self) -> Any:
         """Asking for XLA rules out every kernel; naming a kernel binds attention alone."""
         return "xla" if self.implementation == "xla" else None
 

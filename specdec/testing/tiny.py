@@ -22,16 +22,20 @@ from specdec.drafters.ngram import NGram
 from specdec.errors import SpecdecError
 from specdec.models.config import (
     GQAConfig,
+    IndexerConfig,
     LayerConfig,
     MLAConfig,
     MLPConfig,
     ModelConfig,
     MoEConfig,
+    RopeConfig,
 )
 from specdec.models.transformer import Transformer
 
 _GQA = GQAConfig(heads=4, kv_heads=2, head_dim=12)
 _MLA = MLAConfig(heads=4, q_rank=20, kv_rank=16, nope_dim=10, rope_dim=4, value_dim=6)
+_INDEXER = IndexerConfig(heads=14, head_dim=8, top_k=6, rope_dim=4)
+_GLM_INDEXER = dataclasses.replace(_INDEXER, rope=RopeConfig(interleaved=True))
 _MLP = MLPConfig(width=40)
 _MOE = MoEConfig(width=12, experts=8, experts_per_token=2, shared_experts=1, scale=1.5)
 
@@ -45,6 +49,8 @@ FAMILIES: dict[str, tuple[GQAConfig | MLAConfig, MLPConfig | MoEConfig]] = {
     ),
     "deepseek_v3": (_MLA, dataclasses.replace(_MOE, groups=4, groups_per_token=2)),
     "glm4_moe_lite": (_MLA, _MOE),
+    "deepseek_v32": (dataclasses.replace(_MLA, indexer=_INDEXER), _MOE),
+    "glm_moe_dsa": (dataclasses.replace(_MLA, indexer=_GLM_INDEXER), _MOE),
 }
 METHODS = ("none", "ngram", "eagle", "eagle3", "mtp", "dflash", "dspark", "model")
 
@@ -78,11 +84,13 @@ def tiny_target(
     if family not in FAMILIES:
         raise SpecdecError(f"family must be one of {list(FAMILIES)}, got {family!r}")
     attention, mlp = FAMILIES[family]
+    # In GLM, every other layer shares the indices of the one before it.
+    attentions = attention, _MLA if family == "glm_moe_dsa" else attention
     config = ModelConfig(
         family=family,
         vocab_size=vocab_size,
         layers=tuple(
-            LayerConfig(hidden=32, attention=attention, mlp=mlp if index else _MLP)
+            LayerConfig(hidden=32, attention=attentions[index % 2], mlp=mlp if index else _MLP)
             for index in range(layers)
         ),
         max_length=max_length,
@@ -120,7 +128,8 @@ def tiny_drafter(
             eagle3.d2t = Offsets(jnp.asarray(ids - np.arange(len(ids)), jnp.int32))
             return eagle3
         case "mtp":
-            return build(MTP, MTPConfig(layer=last, vocab=vocab))
+            share = config.family == "glm_moe_dsa"
+            return build(MTP, MTPConfig(layer=config.mtp_layer, vocab=vocab, index_share=share))
         case "dflash":
             return build(
                 DFlash, DFlashConfig(layers=(sliding, full), causal=(True, False), **block)

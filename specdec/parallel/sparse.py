@@ -1,0 +1,58 @@
+"""Sparse attention's choice of keys, over a cache that is split by position."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import Implementation, top_k_positions
+from specdec.parallel.layout import Layout
+from specdec.parallel.lengths import global_position, local_slot, owner
+
+type Candidates = tuple[Int[Array, "batch rows n"], Float[Array, "batch rows n"]]
+"""Positions and their scores. An empty entry is -1, and scores -inf."""
+
+
+def best_across_ranks(
+    scores: Float[Array, "batch rows slots"],
+    limits: Int[Array, "batch rows"],
+    k: int,
+    layout: Layout,
+) -> Candidates:
+    """The exact top `k` of all ranks' slots, the same on every rank. Call it under `shard_map`.
+
+    Each rank offers a full `k`, since it may hold every winner.
+    """
+    slots = top_k_positions(scores, k, limits=limits, implementation=layout.other_kernels)
+    scores = _take(scores, slots, -jnp.inf)
+    if not layout.axis("cp"):
+        return slots, scores
+    positions = global_position(
+        slots, layout.size("cp"), jax.lax.axis_index("cp"), layout.interleave
+    )
+    offered = jax.lax.all_gather((positions, scores), "cp", axis=2, tiled=True)
+    # In order of position, so that a tie goes to the lower position and not to the lower rank.
+    positions, scores = jax.lax.sort(offered, num_keys=1)
+    return best_of((positions, scores), k, layout.other_kernels)
+
+
+def best_of(candidates: Candidates, k: int, implementation: Implementation | None) -> Candidates:
+    """The top `k` of candidates that are in order of position."""
+    positions, scores = candidates
+    kept = top_k_positions(scores, k, implementation=implementation)
+    return _take(positions, kept, -1), _take(scores, kept, -jnp.inf)
+
+
+def own_slots(chosen: Int[Array, "batch rows k"], layout: Layout) -> Int[Array, "batch rows k"]:
+    """This rank's slots for the chosen positions that it holds. Call it under `shard_map`."""
+    if not layout.axis("cp"):
+        return chosen
+    dealing = layout.size("cp"), layout.interleave
+    mine = (chosen >= 0) & (owner(chosen, *dealing) == jax.lax.axis_index("cp"))
+    # Moved to the front, so that attention stops after this rank's share of the work.
+    places = jnp.where(mine, jnp.cumsum(mine, axis=2) - 1, chosen.shape[2])
+    empty, slots = jnp.full_like(chosen, -1), local_slot(chosen, *dealing)
+    return jnp.put_along_axis(empty, places, slots, axis=2, inplace=False, mode="drop")
+
+
+def _take(x: Array, indices: Array, empty: float) -> Array:
+    return jnp.where(indices < 0, empty, jnp.take_along_axis(x, indices, axis=2, mode="clip"))
