@@ -1,6 +1,6 @@
 """Paged attention for JAX: XLA references for every platform, Pallas kernels where they fit."""
 
-from pallas_kernels.backends import Choice, Implementation
+from pallas_kernels.backends import Choice, Implementation, record_choices
 from pallas_kernels.gqa.api import gqa_implementation, paged_gqa
 from pallas_kernels.grouped_matmul.api import grouped_matmul
 from pallas_kernels.index_scores.api import index_scores_implementation, paged_index_scores
@@ -20,6 +20,7 @@ __all__ = [
     "paged_gqa",
     "paged_index_scores",
     "paged_mla",
+    "record_choices",
     "sparse_mla",
     "sparse_mla_implementation",
     "top_k_implementation",

@@ -1,8 +1,9 @@
 """Which back end runs an operation, and why a faster one does not."""
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any, Literal
 
@@ -23,6 +24,23 @@ class Choice:
     def __str__(self) -> str:
         reasons = "; ".join(f"{name} {reason}" for name, reason in self.declined.items())
         return f"{self.name} ({reasons})" if reasons else self.name
+
+
+# Part of every jit cache key, so that a recording sees inside functions that were traced before.
+_recording = jax.make_user_context()
+
+
+class _Recording:
+    def __init__(self) -> None:
+        self.choices: list[tuple[str, Choice]] = []
+
+
+@contextlib.contextmanager
+def record_choices() -> Iterator[list[tuple[str, Choice]]]:
+    """Lists the operation and the back end of each call that is traced inside the block."""
+    recording = _Recording()
+    with _recording(recording):
+        yield recording.choices
 
 
 def target_device() -> AbstractDevice:
@@ -51,6 +69,19 @@ def choose(
     A kernel's module has a function `unsupported(*args, **kwargs)` that returns its objection to
     the call, or None. A named `implementation` is never replaced: if it cannot run, this raises.
     """
+    choice = _first_that_fits(kernels, implementation, *args, **kwargs)
+    if _recording.value and kernels:
+        operation = next(iter(kernels.values())).__name__.split(".")[1]
+        _recording.value.choices.append((operation, choice))
+    return choice
+
+
+def _first_that_fits(
+    kernels: Mapping[Implementation, ModuleType],
+    implementation: Implementation | None,
+    *args: Any,
+    **kwargs: Any,
+) -> Choice:
     if implementation not in (None, "xla", *kernels):
         raise ValueError(
             f"implementation must be None or one of {['xla', *kernels]}, not {implementation!r}"

@@ -1,6 +1,8 @@
 """What a caller may ask of one request."""
 
+import dataclasses
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -73,3 +75,14 @@ class SamplingParams:
                 raise SpecdecError(f"{name} must be {wanted}, got {value!r}")
         object.__setattr__(self, "stop", tuple(self.stop))
         object.__setattr__(self, "stop_token_ids", tuple(map(int, self.stop_token_ids)))
+
+
+def independent(prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[SamplingParams]:
+    """`params` for each prompt, reseeded for its repeats so that those are new samples."""
+    if params.seed is None:
+        return [params] * len(prompts)
+    repeats, each = Counter[tuple[int, ...]](), []
+    for prompt in map(tuple, prompts):
+        each.append(dataclasses.replace(params, seed=int(params.seed) + (repeats[prompt] << 64)))
+        repeats[prompt] += 1
+    return each

@@ -1,7 +1,6 @@
 """Getting prompts into the caches."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from specdec.models.transformer import Output, Transformer
 from specdec.models.view import Pools
 from specdec.parallel.layout import Layout
 from specdec.parallel.prefill import row_order
-from specdec.params import SamplingParams
+from specdec.params import SamplingParams, independent
 from specdec.settings import Settings
 from specdec.state import Requests, State, Status, resolve_draft_tokens
 from specdec.step import Info, commit, report
@@ -102,17 +101,6 @@ def piece_width(tokens: int, layout: Layout) -> int:
     """At least `tokens`, and a width that the context-parallel ranks can split."""
     unit = 2 * layout.size("cp") if layout.axis("cp") and layout.prefill_split else 1
     return -(-tokens // unit) * unit
-
-
-def independent(prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[SamplingParams]:
-    """`params` for each prompt, reseeded for its repeats so that those are new samples."""
-    if params.seed is None:
-        return [params] * len(prompts)
-    repeats, each = Counter[tuple[int, ...]](), []
-    for prompt in map(tuple, prompts):
-        each.append(dataclasses.replace(params, seed=int(params.seed) + (repeats[prompt] << 64)))
-        repeats[prompt] += 1
-    return each
 
 
 _prefill = jax.jit(prefill, static_argnames="width", donate_argnames="state")

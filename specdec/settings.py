@@ -38,8 +38,8 @@ class Settings(struct.PyTreeNode):
         cls, prompt: Sequence[int], params: SamplingParams, model: ModelConfig, max_length: int
     ) -> Self:
         """Checks one request, and gives its settings on the host, with no batch axis."""
-        _check_ids("the prompt", prompt, model.vocab_size)
-        _check_ids("stop_token_ids", params.stop_token_ids, model.vocab_size)
+        checked_ids("the prompt", prompt, model.vocab_size)
+        checked_ids("stop_token_ids", params.stop_token_ids, model.vocab_size)
         if not len(prompt):
             raise SpecdecError("the prompt is empty")
         if len(prompt) >= max_length:
@@ -75,7 +75,7 @@ class Settings(struct.PyTreeNode):
         return cls(**fields)
 
 
-def _check_ids(what: str, ids: Sequence[int], vocab_size: int) -> None:
+def checked_ids(what: str, ids: Sequence[int], vocab_size: int) -> list[int]:
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, int | np.integer):
             raise SpecdecError(f"{what} must hold whole-number token ids, got {token!r}")
@@ -83,3 +83,4 @@ def _check_ids(what: str, ids: Sequence[int], vocab_size: int) -> None:
             raise SpecdecError(
                 f"{what} has token id {token}, outside the vocabulary of {vocab_size}"
             )
+    return list(map(int, ids))

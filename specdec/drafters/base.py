@@ -132,7 +132,7 @@ class Drafter(nnx.Module):
     """The base of every drafter. Only `propose` has no default."""
 
     taps: tuple[int, ...] = ()
-    """The target states that `extend` receives: j is the stream after j layers, -1 the normed end."""
+    """The target's states that `extend` gets: j is the stream after j layers, -1 its norm."""
     lookahead: int = 0
     """1 if the cache entry at a position depends on the token after it, else 0."""
     default_draft_tokens: int = 5

@@ -42,7 +42,7 @@ class DFlash(NeuralDrafter):
         drafts = config.block_size - (not config.sample_from_anchor)
         self.default_draft_tokens = self.max_draft_tokens = drafts
         hidden, eps = config.layers[0].hidden, config.layers[0].norm_eps
-        super().__init__(config.vocab, hidden, rngs=rngs, dtype=dtype)
+        super().__init__(config.vocab, hidden, config.target_hidden, rngs=rngs, dtype=dtype)
         self.fc = Linear(len(config.taps) * config.target_hidden, hidden, rngs=rngs, dtype=dtype)
         self.hidden_norm = RMSNorm(hidden, eps, dtype=dtype)
         self.layers = nnx.List(DecoderLayer(c, rngs=rngs, dtype=dtype) for c in config.layers)

@@ -45,7 +45,7 @@ class Eagle3(RecurrentDrafter):
         self.config, self.taps = config, config.taps
         first, *later = config.layers
         self.hidden = first.hidden
-        super().__init__(config.vocab, first.hidden, rngs=rngs, dtype=dtype)
+        super().__init__(config.vocab, first.hidden, config.target_hidden, rngs=rngs, dtype=dtype)
         norm = partial(RMSNorm, eps=first.norm_eps, dtype=dtype)
         tapped = len(config.taps) * config.target_hidden
         if config.norm_before_fc:

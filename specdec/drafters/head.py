@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specdec.drafters.base import Context, Draft, Drafter
+from specdec.errors import SpecdecError
 from specdec.models.linear import Embedding, Linear, project
 from specdec.models.transformer import Transformer
 
@@ -29,13 +30,30 @@ class Offsets(nnx.Variable):
 class NeuralDrafter(Drafter):
     """A drafter that embeds tokens and scores the next ones."""
 
-    def __init__(self, vocab: VocabConfig, hidden: int, *, rngs: nnx.Rngs, dtype: DTypeLike):
+    def __init__(
+        self,
+        vocab: VocabConfig,
+        hidden: int,
+        target_hidden: int | None = None,
+        *,
+        rngs: nnx.Rngs,
+        dtype: DTypeLike,
+    ):
+        self.made_for = vocab.size, target_hidden or hidden
         columns = vocab.draft_size or vocab.size
         self.embed_tokens = (
             Embedding(vocab.size, hidden, rngs=rngs, dtype=dtype) if vocab.own_embedding else None
         )
         self.lm_head = Linear(hidden, columns, rngs=rngs, dtype=dtype) if vocab.own_head else None
         self.d2t = Offsets(jnp.zeros(columns, jnp.int32)) if columns < vocab.size else None
+
+    def check(self, target: Transformer) -> None:
+        super().check(target)
+        if self.made_for != (found := (target.config.vocab_size, target.config.hidden)):
+            raise SpecdecError(
+                "the drafter is for another target: it expects a vocabulary and a width of "
+                f"{self.made_for}, and this one has {found}"
+            )
 
     @property
     def vocab(self) -> Int[Array, "columns"] | None:

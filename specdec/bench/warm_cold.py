@@ -1,0 +1,58 @@
+"""Whether a prefix hit costs acceptance: the same prompts, sent twice."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from specdec.bench.prompts import long_prompts
+from specdec.engine import Engine
+from specdec.engine.intake import Prompt
+from specdec.metrics import acceptance_length
+from specdec.params import SamplingParams
+
+_ARMS = {
+    "shared": {"draft_cache": "shared", "prefix_cache": True},
+    "separate": {"draft_cache": "separate", "prefix_cache": True},
+    "separate-blind": {"draft_cache": "separate-blind", "prefix_cache": True},
+    "reuse off": {"prefix_cache": False},
+}
+
+
+@dataclass(frozen=True)
+class Arm:
+    """Acceptance length on each pass, and the share of prompt tokens that the second reused."""
+
+    name: str
+    cold: float
+    warm: float
+    change: float
+    reused: float
+
+
+def probe(
+    engine: Engine,
+    prompts: Sequence[Prompt] | None = None,
+    params: SamplingParams | None = None,
+    *,
+    count: int = 32,
+    length: int = 1684,
+) -> list[Arm]:
+    """Runs each way of keeping the drafter's cache. With no prompts: `count` of `length` tokens."""
+    params = params or SamplingParams(max_new_tokens=128)
+    ids = engine.encode(prompts or long_prompts(engine.tokenizer, count, length), params)
+    # Room for every request at once, so that nothing is evicted between the passes.
+    page = engine.options.layout.page_tokens
+    reach = engine.drafter.reach(engine.draft_tokens)
+    pages = sum((len(prompt) + params.max_new_tokens + reach) // page + 1 for prompt in ids)
+
+    arms = []
+    for name, options in _ARMS.items():
+        if name == "shared" and not engine.target.supports_shared_draft_layers:
+            continue
+        fresh = engine.replace(cache_pages=pages, memory_budget=None, **options)
+        passes = [fresh.generate(ids, params) for _ in range(2)]
+        cold, warm = (
+            acceptance_length(one for r in results for one in r.trace) for results in passes
+        )
+        reused = sum(result.cached_tokens for result in passes[1]) / sum(map(len, ids))
+        arms.append(Arm(name, cold, warm, warm - cold, reused))
+    return arms

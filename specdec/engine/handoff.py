@@ -1,0 +1,102 @@
+"""A prefilled request on its way from one engine to another."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from specdec.errors import SpecdecError
+from specdec.params import SamplingParams
+
+FORMAT_VERSION = 1
+_HEADER, _CHECKSUM = "header", "checksum"
+
+
+def padded_length(length: int) -> int:
+    """Entries are padded to a power of two, so that moving them compiles few programs."""
+    return max(64, 1 << (length - 1).bit_length())
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Handoff:
+    """What `Engine.prefill` returns. Give it to another engine in place of a prompt.
+
+    Attributes:
+        model: The identity of the target and the drafter that made it.
+        params: With the seed that was used, which is all the random state there is.
+        token_ids: The first output token; none if the request failed.
+        status: A `Status`: the request may have ended already.
+        entries: Each cache layer's, `[padded length, width]` in token order, free of any paging.
+        carry: The drafter's.
+    """
+
+    model: str
+    params: SamplingParams
+    prompt_token_ids: list[int] = field(repr=False)
+    token_ids: list[int]
+    logprobs: list[float]
+    status: int
+    entries: dict[str, Any] = field(repr=False)
+    carry: dict[str, Any] = field(repr=False)
+
+    def to_bytes(self) -> bytes:
+        """A safetensors file; docs/engine.md gives its layout."""
+        length = len(self.prompt_token_ids)
+        arrays = {f"entries/{name}": np.asarray(x)[:length] for name, x in self.entries.items()}
+        arrays |= {f"carry/{name}": np.asarray(x) for name, x in self.carry.items()}
+        header = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {
+            "format_version": FORMAT_VERSION,
+            "params": dataclasses.asdict(self.params),
+            "arrays": {name: [x.dtype.name, x.shape] for name, x in arrays.items()},
+        }
+        # All as raw bytes, under one checksum: safetensors has none, and NumPy has no bfloat16.
+        blobs = {name: x.tobytes() for name, x in arrays.items()}
+        blobs[_HEADER] = json.dumps(header, default=lambda number: number.item()).encode()
+        blobs[_CHECKSUM] = _checksum(blobs)
+        return safetensors.numpy.save({n: np.frombuffer(b, np.uint8) for n, b in blobs.items()})
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        try:
+            blobs = {name: bytes(x["data"]) for name, x in safetensors.deserialize(bytes(data))}
+        except safetensors.SafetensorError as error:
+            raise SpecdecError(f"the hand-off is truncated or corrupt: {error}") from error
+        if _HEADER not in blobs or _CHECKSUM not in blobs:
+            raise SpecdecError("this is not a hand-off: it has no header and checksum")
+        if blobs.pop(_CHECKSUM) != _checksum(blobs):
+            raise SpecdecError("the hand-off is corrupt: its checksum does not match")
+        header = json.loads(blobs[_HEADER])
+        if (version := header.get("format_version")) != FORMAT_VERSION:
+            raise SpecdecError(
+                f"the hand-off has format version {version}; this specdec reads {FORMAT_VERSION}"
+            )
+
+        groups: dict[str, dict[str, np.ndarray]] = {"entries": {}, "carry": {}}
+        for path, (dtype, shape) in header["arrays"].items():
+            group, name = path.split("/", 1)
+            groups[group][name] = np.frombuffer(blobs[path], jnp.dtype(dtype)).reshape(shape)
+        length = len(header["prompt_token_ids"])
+        padding = ((0, padded_length(length) - length), (0, 0))
+        return cls(
+            **{name: header[name] for name in _PLAIN_FIELDS},
+            params=SamplingParams(**header["params"]),
+            entries={name: np.pad(x, padding) for name, x in groups["entries"].items()},
+            carry=groups["carry"],
+        )
+
+
+_PLAIN_FIELDS = ("model", "prompt_token_ids", "token_ids", "logprobs", "status")
+
+
+def _checksum(blobs: dict[str, bytes]) -> bytes:
+    digest = hashlib.sha256()
+    for name in sorted(blobs):
+        digest.update(name.encode())
+        digest.update(blobs[name])
+    return digest.digest()

@@ -1,0 +1,109 @@
+"""From what a caller gives to checked requests. Nothing is queued until all have passed."""
+
+import dataclasses
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from specdec.engine.handoff import Handoff
+from specdec.engine.request import Request
+from specdec.engine.runner import Runner
+from specdec.engine.text import Messages, Tokenizer
+from specdec.errors import SpecdecError
+from specdec.params import SamplingParams, independent
+from specdec.settings import Settings, checked_ids
+
+type Prompt = str | Messages | Sequence[int] | Handoff
+"""Text, a chat, token ids, or a prompt that another engine has prefilled."""
+type Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+def as_batch(prompts: Any) -> Sequence[Prompt]:
+    """A list of prompts, from either such a list or a single prompt."""
+    if isinstance(prompts, str | Handoff) or not _is_prompt(prompts):
+        return [prompts]
+    return prompts if not len(prompts) or _is_prompt(prompts[0]) else [prompts]
+
+
+class Intake:
+    def __init__(self, runner: Runner, tokenizer: Tokenizer | None):
+        self._runner, self._tokenizer = runner, tokenizer
+        self._config = runner.weights.models[0].config
+        self._seeds = random.Random(runner.options.seed)
+
+    def requests(
+        self, prompts: Sequence[Prompt], params: Params, settings: dict[str, Any]
+    ) -> list[Request]:
+        if (params or settings) and any(isinstance(prompt, Handoff) for prompt in prompts):
+            raise SpecdecError("a hand-off carries its own settings: give them to `prefill`")
+        if isinstance(params, Sequence) and len(params) != len(prompts):
+            raise SpecdecError(f"got {len(prompts)} prompts but {len(params)} params")
+        ids, requests = [], []
+        for index, prompt in enumerate(prompts):
+            with _naming(index, len(prompts)):
+                ids.append(self._encode(prompt))
+        if isinstance(params, Sequence):
+            each = [dataclasses.replace(one, **settings) for one in params]
+        else:
+            each = independent(ids, dataclasses.replace(params or SamplingParams(), **settings))
+        for index, prompt in enumerate(prompts):
+            with _naming(index, len(prompts)):
+                handoff = prompt if isinstance(prompt, Handoff) else None
+                requests.append(self._request(ids[index], each[index], handoff))
+        return requests
+
+    def _encode(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, Handoff):
+            return list(prompt.prompt_token_ids)
+        if not _is_prompt(prompt):
+            raise SpecdecError(f"a prompt is text, messages or token ids, got {prompt!r}")
+        if not len(prompt):
+            raise SpecdecError("the prompt is empty")
+        if isinstance(prompt, str) or isinstance(prompt[0], Mapping):
+            if self._tokenizer is None:
+                raise SpecdecError("the model has no tokenizer, so prompts must be token ids")
+            return self._tokenizer.encode(prompt, chat=self._runner.options.chat)
+        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        return checked_ids("the prompt", ids, self._config.vocab_size)
+
+    def _request(self, ids: list[int], params: SamplingParams, handoff: Handoff | None) -> Request:
+        if handoff and handoff.model != self._runner.identity:
+            raise SpecdecError(
+                f"the hand-off is from another model or other weights: {handoff.model}, "
+                f"but this engine has {self._runner.identity}"
+            )
+        params = handoff.params if handoff else params
+        if params.seed is None:
+            params = dataclasses.replace(params, seed=self._seeds.getrandbits(63))
+        if params.stop and self._tokenizer is None:
+            raise SpecdecError("stop strings need a tokenizer, and the model has none")
+        sizes = self._runner.sizes
+        settings = Settings.of(ids, params, self._config, sizes.max_length)
+        request = Request(ids, params, settings, self._tokenizer, handoff)
+        if (pages := sizes.pages_for(request.max_length - 1)) > sizes.pages:
+            raise SpecdecError(
+                f"the request can never fit: it needs {pages} pages of {sizes.page_tokens} tokens, "
+                f"and the pool has {sizes.pages}; raise memory_budget or lower max_new_tokens"
+            )
+        if handoff:
+            request.append(handoff.token_ids, handoff.logprobs, handoff.status)
+            if len(request.tokens) == request.max_length:  # this engine's limit may be lower
+                request.finish_reason = request.finish_reason or "length"
+        return request
+
+
+def _is_prompt(x: Any) -> bool:
+    """As against one token id or one message, the parts of a prompt."""
+    return isinstance(x, Sequence | Handoff) or getattr(x, "ndim", 0) > 0
+
+
+@contextmanager
+def _naming(index: int, count: int) -> Iterator[None]:
+    """Says which of several prompts an error is about."""
+    try:
+        yield
+    except SpecdecError as error:
+        if count == 1:
+            raise
+        raise SpecdecError(f"prompt {index + 1} of {count}: {error}") from None

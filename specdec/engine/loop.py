@@ -1,0 +1,122 @@
+"""The host's loop: plan calls, send them, and read results back while later calls run."""
+
+from collections import deque
+
+import jax
+
+from specdec.engine.handoff import Handoff
+from specdec.engine.request import Request
+from specdec.engine.runner import Call, Runner
+from specdec.engine.scheduler import Scheduler, Seat
+from specdec.state import Status
+
+
+class Loop:
+    def __init__(self, runner: Runner):
+        self.runner = runner
+        self.scheduler = Scheduler(runner.sizes, runner.options.prefix_cache)
+        self.unfinished: dict[Request, None] = {}
+        self._calls: deque[Call] = deque()
+
+    def add(self, request: Request) -> None:
+        self.unfinished[request] = None
+        self.scheduler.add(request)
+
+    def end(self, request: Request) -> None:
+        """Frees all that a request holds. If it has not finished, it is cancelled."""
+        request.finish_reason = request.finish_reason or "cancelled"
+        self.scheduler.remove(request)
+        self.unfinished.pop(request, None)
+
+    def step(self) -> None:
+        try:
+            self._step()
+        except BaseException:
+            self._start_over()
+            raise
+
+    def drain(self, keep: int = 0) -> None:
+        """Reads back all but the last `keep` calls."""
+        while len(self._calls) > keep:
+            self._read(self._calls.popleft())
+
+    def invalidate(self) -> None:
+        """Drops every cached entry, as new weights demand. Requests resume from their tokens."""
+        self.drain()
+        for request in reversed(list(self.scheduler.seats)):
+            self.scheduler.preempt(request)
+        for request in self.unfinished:
+            request.handoff = None
+        self.scheduler.forget_prefixes()
+
+    def _step(self) -> None:
+        scheduler, runner = self.scheduler, self.runner
+        # Running requests get their pages first. Unread rounds inflate what they ask for.
+        if not scheduler.reserve(preempt=False):
+            self.drain()
+            scheduler.reserve(preempt=True)
+        earlier = len(self._calls)
+
+        # A bounded number of chunks, so that long prompts do not stall those that are decoding.
+        for _ in range(runner.sizes.rounds):
+            admitted, pieces = scheduler.plan_chunk()
+            runner.admit(admitted, scheduler.tables)
+            if not pieces:
+                break
+            self._calls.append(runner.prefill(pieces, scheduler.tables))
+
+        if seats := scheduler.decodable():
+            self._calls.append(runner.decode(seats, scheduler.tables, demand=len(scheduler)))
+            for seat in seats:
+                seat.rounds += runner.sizes.rounds
+        self.drain(keep=len(self._calls) - earlier if runner.options.overlap else 0)
+
+    def _read(self, call: Call) -> None:
+        seats = {
+            row: s for row, s in call.seats.items() if self.scheduler.seats.get(s.request) is s
+        }
+        if not seats:
+            return
+        *arrays, logits = jax.device_get(call.info)
+        by_request = [x.swapaxes(0, 1).tolist() for x in arrays]
+        for row, seat in seats.items():
+            request, rounds = seat.request, zip(*(x[row] for x in by_request), strict=True)
+            seat.rounds -= call.rounds
+            for index, (tokens, logprobs, emitted, accepted, drafted, status) in enumerate(rounds):
+                added = request.append(tokens[:emitted], logprobs[:emitted], status)
+                if call.rounds and added:
+                    kept = None if logits is None else logits[index, row].copy()
+                    request.record(added, drafted, accepted, kept)
+                if request.finish_reason:
+                    break
+            self._settle(seat, status)
+
+    def _settle(self, seat: Seat, status: int) -> None:
+        request = seat.request
+        if status == Status.ERROR:
+            self.scheduler.forget_prefixes()  # pages that it published may hold NaN
+        else:
+            self.scheduler.publish(seat, request.length)
+        if request.prefill_only:
+            entries, carry = self.runner.export(seat, self.scheduler.tables)
+            request.handoff = Handoff(
+                model=self.runner.identity,
+                params=request.params,
+                prompt_token_ids=request.tokens[: request.prompt_length],
+                token_ids=request.output,
+                logprobs=request.logprobs,
+                status=status,
+                entries=entries,
+                carry=carry,
+            )
+        if request.finish_reason or request.prefill_only:
+            self.end(request)
+
+    def _start_over(self) -> None:
+        """An interrupt can land between any two lines, so nothing half done is trusted."""
+        for request in self.unfinished:
+            request.finish_reason = request.finish_reason or "cancelled"
+        self.unfinished.clear()
+        self._calls.clear()
+        self.scheduler = Scheduler(self.runner.sizes, self.runner.options.prefix_cache)
+        self.runner.recover()

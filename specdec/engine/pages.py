@@ -1,0 +1,84 @@
+"""Page ids: who holds them, and which finished ones a later request may reuse."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+
+
+def extend_keys(
+    keys: list[bytes], tokens: Sequence[int], pages: int, page_tokens: int, lookahead: int
+) -> None:
+    """Grows `keys` to name the content of the first `pages` pages of `tokens`.
+
+    A key covers the page's tokens, all before them, and the drafter's `lookahead` after them.
+    """
+    for page in range(len(keys), pages):
+        covered = array("i", tokens[page * page_tokens : (page + 1) * page_tokens + lookahead])
+        parent = keys[-1] if keys else b""
+        keys.append(hashlib.blake2b(parent + covered.tobytes(), digest_size=16).digest())
+
+
+class PagePool:
+    """A page is free, held by requests, or cached: unheld but worth keeping, until evicted."""
+
+    def __init__(self, size: int):
+        self.holders = [0] * size
+        self.free = list(range(size - 1, -1, -1))
+        self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + len(self.cached)
+
+    def match(self, keys: Sequence[bytes]) -> list[int]:
+        """The published pages for the longest prefix of `keys`."""
+        pages = []
+        for key in keys:
+            if key not in self._page_of:
+                break
+            pages.append(self._page_of[key])
+        return pages
+
+    def can_hold(self, shared: Sequence[int], total: int) -> bool:
+        """Whether `shared` can be topped up to `total` pages."""
+        return total - len(shared) <= self.available - sum(page in self.cached for page in shared)
+
+    def hold(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            self.holders[page] += 1
+            self.cached.pop(page, None)
+
+    def allocate(self) -> int:
+        if self.free:
+            page = self.free.pop()
+        else:
+            page, _ = self.cached.popitem(last=False)
+            del self._page_of[self._key_of.pop(page)]
+        self.holders[page] = 1
+        return page
+
+    def release(self, pages: Sequence[int]) -> None:
+        # Last page first: it is useless without those before it, so it should be evicted sooner.
+        for page in reversed(pages):
+            self.holders[page] -= 1
+            if self.holders[page]:
+                continue
+            if page in self._key_of:
+                self.cached[page] = None
+            else:
+                self.free.append(page)
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offers a page whose content is final. Nobody writes to it again."""
+        if key not in self._page_of and page not in self._key_of:
+            self._page_of[key], self._key_of[page] = page, key
+
+    def forget(self) -> None:
+        """Makes nothing reusable."""
+        self.free.extend(self.cached)
+        self.cached.clear()
+        self._page_of.clear()
+        self._key_of.clear()

@@ -1,0 +1,138 @@
+"""The pure functions that an engine compiles. Each takes the weights and the state first.
+
+Between calls the state has no page tables: the host owns those, and sends them with each call.
+"""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Int
+
+from specdec.cache import NOWHERE, Cache
+from specdec.drafters.base import Drafter
+from specdec.models.transformer import Transformer
+from specdec.prefill import Chunk, prefill
+from specdec.settings import Settings
+from specdec.state import Requests, State, Status
+from specdec.step import Info, decode
+
+type Tables = Int[Array, "pools slots max_pages"]
+
+
+class Weights(struct.PyTreeNode):
+    """Both models, flattened once: walking their modules would cost milliseconds a call."""
+
+    leaves: list[Array]
+    structure: Any = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, target: Transformer, drafter: Drafter) -> Self:
+        return cls(*jax.tree.flatten((target, drafter)))
+
+    @property
+    def models(self) -> tuple[Transformer, Drafter]:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+
+def admit(
+    weights: Weights, requests: Requests, slots: Array, tokens: Array, settings: Settings
+) -> Requests:
+    """Starts slots afresh, so that nothing of their last occupants is left."""
+    return requests.put(slots, Requests.fresh(*weights.models, tokens, settings))
+
+
+def prefill_chunk(
+    weights: Weights, state: State, tables: Tables, chunk: Chunk, width: int
+) -> tuple[State, Info]:
+    after, info = prefill(*weights.models, _with_tables(state, tables), chunk, width)
+    return _with_tables(after, None), jax.tree.map(lambda x: x[None], info)
+
+
+def decode_slots(
+    weights: Weights, state: State, tables: Tables, slots: Array, rounds: int, draft_logits: bool
+) -> tuple[State, Info]:
+    part = _with_tables(state, tables).take(slots)
+    part, info = decode(*weights.models, part, rounds, draft_logits=draft_logits)
+    return state.put(slots, part), info
+
+
+def export(
+    state: State, tables: Tables, slots: Int[Array, "shards"], width: int
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """One request's entries in token order, and its carry. Other shards' slots are padding."""
+    part, shard = _with_tables(state, tables).take(slots), slots.argmin()
+    lengths, entries = part.requests.lengths, {}
+    for side, cache in _sides(part):
+        view = cache.view(jnp.zeros_like(lengths), lengths, jnp.arange(width))
+        for layer, pool in enumerate(cache.pools):
+            entries |= {f"{side}.{layer}.{n}": x[shard] for n, x in view.read(pool).items()}
+    return entries, {name: x[shard] for name, x in _named(part.requests.carry).items()}
+
+
+def adopt(
+    weights: Weights,
+    state: State,
+    tables: Tables,
+    slots: Int[Array, "shards"],
+    spans: Int[Array, "pools 2"],
+    entries: dict[str, Array],
+    carry: dict[str, Array],
+) -> State:
+    """The inverse of `export`, into a slot just admitted. Each pool takes its span of positions."""
+    part, caches = _with_tables(state, tables).take(slots), []
+    for (side, cache), model, span in zip(
+        _sides(part), weights.models, spans[[0, -1], :], strict=True
+    ):
+        offsets = jnp.arange(len(next(iter(entries.values()))))
+        counts = jnp.where(slots == NOWHERE, 0, span[1])
+        view = cache.view(
+            jnp.zeros_like(slots), counts, jnp.where(offsets < span[0], span[1], offsets)
+        )
+        pools = []
+        for layer, (pool, spec) in enumerate(zip(cache.pools, model.cache_spec, strict=True)):
+            new = {
+                n: entries[f"{side}.{layer}.{n}"].reshape(-1, *entry) for n, entry in spec.items()
+            }
+            pools.append(view.write(pool, {n: jnp.stack([x] * len(slots)) for n, x in new.items()}))
+        caches.append(cache.replace(pools=tuple(pools)))
+
+    # What the hand-off lacks keeps the value that admission gave it: for a seed, its sentinel.
+    fresh = _named(part.requests.carry)
+    leaves = [jnp.broadcast_to(carry.get(name, x), x.shape) for name, x in fresh.items()]
+    requests = part.requests.replace(
+        lengths=jnp.full_like(slots, spans[0, 1]),
+        status=jnp.full_like(slots, Status.RUNNING),
+        carry=jax.tree.unflatten(jax.tree.structure(part.requests.carry), leaves),
+    )
+    return state.put(slots, part.replace(requests=requests, cache=caches[0], draft_cache=caches[1]))
+
+
+def erase_draft_pages(state: State, pages: Int[Array, "pages"]) -> State:
+    """Zeroes pages of the drafter's pool, for the ablation in which it starts blind."""
+    pools = jax.tree.map(lambda x: x.at[pages].set(0, mode="drop"), state.draft_cache.pools)
+    return state.replace(draft_cache=state.draft_cache.replace(pools=pools))
+
+
+def fingerprint(weights: Weights) -> Int[Array, "leaves"]:
+    """A sum of each weight's bits. Being of integers, it is the same under any sharding."""
+    bits = (jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}") for x in weights.leaves)
+    return jnp.stack([x.sum(dtype=jnp.uint32) for x in bits])
+
+
+def _with_tables(state: State, tables: Tables | None) -> State:
+    target, draft = (None, None) if tables is None else (tables[0], tables[-1])
+    return state.replace(
+        cache=state.cache.replace(page_table=target),
+        draft_cache=state.draft_cache.replace(page_table=draft),
+    )
+
+
+def _sides(state: State) -> list[tuple[str, Cache]]:
+    return [("target", state.cache), ("draft", state.draft_cache)]
+
+
+def _named(tree: Any) -> dict[str, Array]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}

@@ -1,0 +1,101 @@
+"""A request as the host tracks it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from specdec.engine.handoff import Handoff
+from specdec.engine.result import FinishReason, Result
+from specdec.engine.text import TextStream, Tokenizer
+from specdec.metrics import Round
+from specdec.params import SamplingParams
+from specdec.settings import Settings
+from specdec.state import Status
+
+_REASONS: dict[int, FinishReason] = {
+    Status.STOP: "stop",
+    Status.LENGTH: "length",
+    Status.ERROR: "error",
+}
+_NAN = "the target's logits held NaN or no finite value"
+
+
+@dataclass(eq=False)
+class Request:
+    """A prompt and its output so far. It outlives preemption; its place on the device does not.
+
+    Attributes:
+        tokens: The prompt, then the output.
+        keys: The prefix-cache keys of its pages, as far as they were needed.
+        handoff: Another engine's prefill, until this one has taken it in. Or, if `prefill_only`,
+            what this engine made.
+    """
+
+    tokens: list[int]
+    params: SamplingParams
+    settings: Settings
+    tokenizer: Tokenizer | None
+    handoff: Handoff | None = None
+    prefill_only: bool = False
+    output: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    trace: list[Round] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)
+    cached_tokens: int | None = None
+    finish_reason: FinishReason | None = None
+
+    def __post_init__(self) -> None:
+        self.prompt_length, self.max_length = len(self.tokens), int(self.settings.max_length)
+        self._stream = TextStream(self.tokenizer, self.params.stop) if self.tokenizer else None
+
+    @property
+    def length(self) -> int:
+        """Tokens that belong in the cache: the whole prompt, and all of the output but its last."""
+        return max(self.prompt_length, len(self.tokens) - 1)
+
+    @property
+    def text(self) -> str:
+        if self._stream is None:
+            return ""
+        self._stream.update(self.output, final=self.finish_reason is not None)
+        return self._stream.text
+
+    def append(self, tokens: list[int], logprobs: list[float], status: int) -> int:
+        """Takes new tokens, up to any that completes a stop string, and says how many."""
+        before, self.finish_reason = len(self.output), _REASONS.get(status)
+        if self._stream is None or not self.params.stop:
+            self.output += tokens
+        else:
+            # One at a time, so that the cut does not depend on where rounds end.
+            for token in tokens:
+                self.output.append(token)
+                self._stream.update(self.output)
+                if self._stream.stopped:
+                    self.finish_reason = "stop"
+                    break
+        count = len(self.output) - before
+        self.tokens += tokens[:count]
+        self.logprobs += logprobs[:count]
+        return count
+
+    def record(
+        self, added: int, drafted: list[int], accepted: int, draft_logits: np.ndarray | None
+    ) -> None:
+        """Notes the round that has just appended `added` tokens."""
+        verified = [token for token in drafted if token >= 0]
+        before = len(self.output) - added
+        self.trace.append(Round(before, verified, min(accepted, added), added, draft_logits))
+
+    def result(self) -> Result:
+        assert self.finish_reason is not None
+        return Result(
+            token_ids=self.output,
+            text=self.text,
+            finish_reason=self.finish_reason,
+            cached_tokens=self.cached_tokens or 0,
+            prompt_token_ids=self.tokens[: self.prompt_length],
+            logprobs=self.logprobs,
+            trace=self.trace,
+            error=_NAN if self.finish_reason == "error" else None,
+            _tokenizer=self.tokenizer,
+        )

@@ -1,0 +1,70 @@
+"""What a finished request gives back."""
+
+import html
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Literal
+
+from specdec.engine.text import TextStream, Tokenizer
+from specdec.metrics import Round, acceptance_length
+
+type FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+_COLOURS = {"first": "#9993", "drafted": "#2a64", "corrected": "#e545", "bonus": "#48f5"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One request's output. A notebook shows its text, coloured by where each token came from.
+
+    Attributes:
+        token_ids: The new tokens, EOS included.
+        text: Empty if the model has no tokenizer.
+        logprobs: Of each new token under the target, before penalties, temperature and cut-offs.
+        cached_tokens: Prompt tokens that the prefix cache supplied.
+        error: The cause, if `finish_reason` is "error".
+    """
+
+    token_ids: list[int]
+    text: str
+    finish_reason: FinishReason
+    cached_tokens: int
+    prompt_token_ids: list[int] = field(repr=False)
+    logprobs: list[float] = field(repr=False)
+    trace: list[Round] = field(repr=False)
+    error: str | None = None
+    _tokenizer: Tokenizer | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def acceptance_length(self) -> float:
+        return acceptance_length(self.trace)
+
+    @property
+    def origins(self) -> list[str]:
+        """For each token: "first", "drafted", "corrected" (a draft was wrong) or "bonus"."""
+        origins = ["first"] * min(len(self.token_ids), 1)
+        for one in self.trace:
+            own = "corrected" if one.accepted < len(one.drafted) else "bonus"
+            origins += ["drafted"] * one.accepted + [own] * (one.added - one.accepted)
+        return origins
+
+    def _repr_html_(self) -> str:
+        def span(origin: str, text: str) -> str:
+            return f'<span style="background:{_COLOURS[origin]}">{html.escape(text)}</span>'
+
+        stream = TextStream(self._tokenizer) if self._tokenizer else None
+        spans, start, shown = [], 0, 0
+        for origin, run in groupby(self.origins):
+            end = start + len(list(run))
+            if stream is None:
+                spans.append(span(origin, "".join(f"{i} " for i in self.token_ids[start:end])))
+            else:
+                stream.update(self.token_ids[:end], final=end == len(self.token_ids))
+                spans.append(span(origin, self.text[shown : len(stream.text)]))
+                shown = len(stream.text)
+            start = end
+        legend = " ".join(span(origin, origin) for origin in _COLOURS)
+        return (
+            f'<div style="white-space:pre-wrap">{"".join(spans)}</div>'
+            f"<p><small>{legend} · acceptance length {self.acceptance_length:.2f}</small></p>"
+        )

@@ -1,0 +1,207 @@
+"""The engine's one door to the device: it owns the state, and sends the scheduler's plans to it."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec as P
+from jax.sharding import SingleDeviceSharding
+
+from pallas_kernels import record_choices
+from specdec.cache import NOWHERE, Cache
+from specdec.drafters.base import Drafter
+from specdec.engine import programs
+from specdec.engine.handoff import padded_length
+from specdec.engine.options import Options
+from specdec.engine.scheduler import Piece, Seat
+from specdec.engine.sizes import Sizes
+from specdec.errors import SpecdecError
+from specdec.models.transformer import Transformer
+from specdec.parallel.weights import shard_weights
+from specdec.params import SamplingParams
+from specdec.prefill import Chunk
+from specdec.settings import Settings
+from specdec.state import Requests, State
+from specdec.step import Info
+
+_ADMITTED_AT_ONCE = 8
+
+
+class Call(NamedTuple):
+    """A call that may still be running: its seats by row, and its rounds (0 for a prefill)."""
+
+    seats: dict[int, Seat]
+    rounds: int
+    info: Info
+
+
+class Runner:
+    def __init__(self, target: Transformer, drafter: Drafter, options: Options, sizes: Sizes):
+        self.options, self.sizes, self.layout = options, sizes, options.layout
+        home = next(iter(target.head.devices()))
+        self._everywhere = self.layout.sharding(P()) or SingleDeviceSharding(home)
+        self._blank = Settings.of([0], SamplingParams(), target.config, max_length=2)
+        self._widths: set[int] = set()
+        self.weights = self._placed(target, drafter)
+        self.state = self._allocate()
+
+        # Outputs keep the inputs' shardings, or the second call would compile again.
+        state = jax.tree.map(lambda x: x.sharding, self.state)
+        updating: Callable = partial(jax.jit, donate_argnums=1)
+        reporting = partial(updating, out_shardings=(state, self._everywhere))
+        self._admit = updating(programs.admit, out_shardings=self._everywhere)
+        self._prefill = reporting(programs.prefill_chunk, static_argnums=4)
+        self._decode = reporting(programs.decode_slots, static_argnums=(4, 5))
+        self._adopt = updating(programs.adopt, out_shardings=state)
+        self._export = jax.jit(programs.export, static_argnums=3, out_shardings=self._everywhere)
+        self._erase = jax.jit(programs.erase_draft_pages, donate_argnums=0, out_shardings=state)
+
+    def swap(self, target: Transformer, drafter: Drafter) -> None:
+        new, old = programs.Weights.of(target, drafter), self.weights
+        if new.structure != old.structure or any(
+            a.shape != b.shape for a, b in zip(new.leaves, old.leaves, strict=True)
+        ):
+            raise SpecdecError("new weights must come in a model with the same configuration")
+        leaves = [a.astype(b.dtype) for a, b in zip(new.leaves, old.leaves, strict=True)]
+        self.weights = self._placed(*new.replace(leaves=leaves).models)
+        self.__dict__.pop("identity", None)
+
+    def recover(self) -> None:
+        """A call that was interrupted may have consumed the state without returning the next."""
+        if any(x.is_deleted() for x in jax.tree.leaves(self.state)):
+            del self.state
+            self.state = self._allocate()
+
+    @cached_property
+    def identity(self) -> str:
+        """Names the models and their weights, whatever the mesh."""
+        target, drafter = self.weights.models
+        sums = jax.jit(programs.fingerprint, out_shardings=self._everywhere)(self.weights)
+        shapes = str([x.shape for x in self.weights.leaves]).encode()
+        digest = hashlib.sha256(shapes + np.asarray(sums, "<u4").tobytes()).hexdigest()[:16]
+        return f"{target.config.family}/{target.dtype}/taps{list(drafter.taps)}/{digest}"
+
+    def admit(self, seats: Sequence[Seat], tables: np.ndarray) -> None:
+        for first in range(0, len(seats), _ADMITTED_AT_ONCE):
+            self._admit_group(seats[first : first + _ADMITTED_AT_ONCE])
+        for seat in seats:
+            if seat.request.handoff:
+                self._take_in(seat, tables)
+            elif self.sizes.blind and seat.reused:
+                pages = np.full(self.sizes.table_width, NOWHERE, np.int32)
+                skipped = seat.pages[1][: seat.reused // self.sizes.page_tokens]
+                pages[: len(skipped)] = np.add(skipped, seat.shard * self.sizes.pages)
+                self.state = self._erase(self.state, pages)
+
+    def prefill(self, pieces: Sequence[Piece], tables: np.ndarray, *, full: bool = False) -> Call:
+        # Two shapes, so that one short prompt does not pay for a whole chunk.
+        most = self.sizes.pieces
+        small = most // 8 if most >= 8 and not full else most
+        width = small if self._busiest([piece.seat for piece in pieces]) <= small else most
+        rows = self._rows([piece.seat for piece in pieces], width)
+
+        size = width * self.sizes.shards
+        columns: list[Any] = [np.zeros(size, kind) for kind in ("i4", "i4", "i4", bool, bool)]
+        columns[0][:] = NOWHERE
+        chunk, sampling = Chunk(*columns), {}
+        for row, (seat, start, count, ends) in zip(rows, pieces, strict=True):
+            samples = ends and not seat.request.output
+            for column, value in zip(columns, (seat.slot, start, count, ends, samples), strict=True):
+                column[row] = value
+            if samples:
+                sampling[row] = seat
+        arguments = self.weights, self.state, tables.copy(), chunk, self.sizes.piece
+        self.state, info = self._prefill(*arguments)
+        return _sent(sampling, 0, info)
+
+    def decode(self, seats: Sequence[Seat], tables: np.ndarray, demand: int) -> Call:
+        """Runs a call's rounds, in a batch with room for `demand` requests where there are slots."""
+        sizes, parts = self.sizes, self.options.microbatches
+        needed = max(self._busiest(seats), min(-(-demand // sizes.shards), sizes.slots))
+        # Padding is cheaper than compiling, so any batch that has been compiled and fits will do.
+        width = min((w for w in self._widths if w >= needed), default=0)
+        width = width or -(-min(1 << (needed - 1).bit_length(), sizes.slots) // parts) * parts
+        self._widths.add(width)
+
+        rows, slots = self._rows(seats, width), np.full(width * sizes.shards, NOWHERE, np.int32)
+        slots[rows] = [seat.slot for seat in seats]
+        arguments = self.weights, self.state, tables.copy(), slots
+        self.state, info = self._decode(*arguments, sizes.rounds, self.options.draft_logits)
+        return _sent(dict(zip(rows, seats, strict=True)), sizes.rounds, info)
+
+    def warm_up(self, tables: np.ndarray, demand: int) -> None:
+        """Runs every program on padding alone."""
+        self._admit_group([])
+        self.prefill([], tables)
+        self.prefill([], tables, full=True)
+        jax.block_until_ready(self.decode([], tables, demand).info)
+
+    def backends(self, tables: np.ndarray) -> list[str]:
+        """The back end of each operation in a round, found by tracing one."""
+        slots = np.zeros(self.sizes.shards * self.options.microbatches, np.int32)
+        with record_choices() as choices:
+            self._decode.eval_shape(self.weights, self.state, tables, slots, 1, False)
+        return list(dict.fromkeys(f"{operation}: {choice}" for operation, choice in choices))
+
+    def export(self, seat: Seat, tables: np.ndarray) -> tuple[dict[str, Any], dict[str, Any]]:
+        width = padded_length(seat.request.prompt_length)
+        return self._export(self.state, tables.copy(), self._alone(seat), width)
+
+    def _take_in(self, seat: Seat, tables: np.ndarray) -> None:
+        request, handoff = seat.request, seat.request.handoff
+        assert handoff is not None
+        # Reused pages are shared, and so are not written. A blind drafter's pool reused none.
+        starts = [seat.reused, 0 if self.sizes.blind else seat.reused]
+        spans = np.array([[start, request.prompt_length] for start in starts], np.int32)
+        arrays = jax.device_put((handoff.entries, handoff.carry), self._everywhere)
+        arguments = self.weights, self.state, tables.copy(), self._alone(seat), spans
+        self.state, request.handoff = self._adopt(*arguments, *arrays), None
+
+    def _admit_group(self, seats: Sequence[Seat]) -> None:
+        slots = np.full(_ADMITTED_AT_ONCE, NOWHERE, np.int32)
+        tokens = np.zeros((_ADMITTED_AT_ONCE, self.sizes.max_length), np.int32)
+        settings = [self._blank] * _ADMITTED_AT_ONCE
+        for row, seat in enumerate(seats):
+            slots[row], settings[row] = seat.slot, seat.request.settings
+            tokens[row, : len(seat.request.tokens)] = seat.request.tokens
+        arguments = self.weights, self.state.requests, slots, tokens, Settings.stack(settings)
+        self.state = self.state.replace(requests=self._admit(*arguments))
+
+    def _busiest(self, seats: Sequence[Seat]) -> int:
+        return int(np.bincount([seat.shard for seat in seats], minlength=1).max())
+
+    def _rows(self, seats: Sequence[Seat], width: int) -> list[int]:
+        """A row for each, within its shard's block of `width`."""
+        blocks = [iter(range(s * width, (s + 1) * width)) for s in range(self.sizes.shards)]
+        return [next(blocks[seat.shard]) for seat in seats]
+
+    def _alone(self, seat: Seat) -> np.ndarray:
+        return np.where(np.arange(self.sizes.shards) == seat.shard, seat.slot, NOWHERE).astype("i4")
+
+    def _placed(self, target: Transformer, drafter: Drafter) -> programs.Weights:
+        if self.layout.mesh is None:
+            return jax.device_put(programs.Weights.of(target, drafter), self._everywhere)
+        return programs.Weights.of(*shard_weights((target, drafter), self.layout))
+
+    def _allocate(self) -> State:
+        sizes, (target, drafter) = self.sizes, self.weights.models
+        batch = sizes.shards * sizes.slots
+        tokens = np.zeros((batch, sizes.max_length), np.int32)
+        fresh = jax.jit(Requests.fresh, out_shardings=self._everywhere)
+        requests = fresh(target, drafter, tokens, Settings.stack([self._blank] * batch))
+        caches = [
+            Cache.allocate(model.cache_spec, sizes.pages, None, self.layout, target.dtype)
+            for model in (target, drafter)
+        ]
+        if self.layout.mesh is None:
+            caches = jax.device_put(caches, self._everywhere)
+        return State(requests, caches[0], caches[1], sizes.draft_tokens, self.options.microbatches)
+
+
+def _sent(seats: dict[int, Seat], rounds: int, info: Info) -> Call:
+    if seats:
+        jax.copy_to_host_async(info)
+    return Call(seats, rounds, info)
