@@ -33,9 +33,8 @@ class MLA(nnx.Module):
         self.kv_a_layernorm = RMSNorm(rank, config.latent_eps, dtype=dtype)
         self.kv_b_proj = linear(rank, heads * (config.nope_dim + config.value_dim))
         self.o_proj = linear(heads * config.value_dim, outputs, bias=config.bias)
-        self.indexer = config.indexer and Indexer(
-            config.indexer, inputs, config.q_rank or inputs, rngs=rngs, dtype=dtype
-        )
+        indexer = partial(Indexer, inputs=inputs, q_rank=config.q_rank or inputs)
+        self.indexer = indexer(config.indexer, rngs=rngs, dtype=dtype) if config.indexer else None
 
     @property
     def cache_spec(self) -> LayerSpec:
