@@ -8,6 +8,7 @@ from pallas_kernels.merge import merge
 from pallas_kernels.mla.api import mla_implementation, paged_mla
 from pallas_kernels.sparse_mla.api import sparse_mla, sparse_mla_implementation
 from pallas_kernels.top_k.api import top_k_implementation, top_k_positions
+from pallas_kernels.tpu.chip import stored_width
 
 __all__ = [
     "Choice",
@@ -23,6 +24,7 @@ __all__ = [
     "record_choices",
     "sparse_mla",
     "sparse_mla_implementation",
+    "stored_width",
     "top_k_implementation",
     "top_k_positions",
 ]

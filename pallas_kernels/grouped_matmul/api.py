@@ -8,9 +8,9 @@ import jax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import Implementation, choose
-from pallas_kernels.grouped_matmul import reference
+from pallas_kernels.grouped_matmul import reference, tpu
 
-_KERNELS: dict[Implementation, ModuleType] = {}
+_KERNELS: dict[Implementation, ModuleType] = {"mosaic_tpu": tpu}
 
 
 def grouped_matmul(

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import Choice, Implementation, Shaped, choose
-from pallas_kernels.sparse_mla import reference
+from pallas_kernels.sparse_mla import reference, tpu
 
-_KERNELS: dict[Implementation, ModuleType] = {}
+_KERNELS: dict[Implementation, ModuleType] = {"mosaic_tpu": tpu}
 
 
 def sparse_mla(

@@ -10,9 +10,9 @@ from pallas_kernels import paged_index_scores, sparse_mla, top_k_positions
 from tests.kernels.backends import each_backend
 
 # The back ends that have each operation.
-SCORES = {"xla"}
+SCORES = {"xla", "mosaic_tpu"}
 TOP_K = {"xla"}
-ATTENTION = {"xla"}
+ATTENTION = {"xla", "mosaic_tpu"}
 
 
 def backends(names, **options):

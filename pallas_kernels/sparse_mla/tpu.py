@@ -1,0 +1,105 @@
+"""Sparse multi-head latent attention in Mosaic TPU: one small copy for each chosen key.
+
+Two neighbouring bfloat16 slots share their 32-bit words, and a copy cannot part them. So a copy
+brings the pair, and the kernel keeps the half that was chosen.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.backends import Shaped
+from pallas_kernels.mla import tpu as dense
+from pallas_kernels.tpu import chip, stream
+from pallas_kernels.tpu.chip import Ref
+from pallas_kernels.tpu.softmax import Softmax
+
+_BLOCK_ENTRIES = 256
+
+
+def unsupported(q: Shaped, pool: Shaped, positions: Shaped, **_: object) -> str | None:
+    if q.shape[2] > 256 or positions.shape[2] > 2**14:
+        return "needs at most 256 heads and 16,384 positions a query"
+    return dense.unsupported(q, pool)
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "value_width"))
+def sparse_mla(
+    q: Float[Array, "batch queries heads width"],
+    pool: Float[Array, "pages page_size width"],
+    page_table: Int[Array, "batch max_pages"],
+    positions: Int[Array, "batch queries k"],
+    *,
+    scale: float,
+    value_width: int,
+) -> tuple[Float[Array, "batch queries heads value_width"], Float[Array, "batch queries heads"]]:
+    """Each query is streamed as a request of its own, whose table lists its chosen slots."""
+    batch, queries, heads, width = q.shape
+    items, page_size, packed = batch * queries, pool.shape[1], 4 // pool.dtype.itemsize
+    entries = min(chip.round_up(positions.shape[2], chip.LANES), _BLOCK_ENTRIES)
+
+    positions = chip.pad_axis(positions, 2, entries, fill=-1).reshape(batch, -1)
+    real = (positions >= 0) & (positions < page_table.shape[1] * page_size)
+    page, offset = jnp.divmod(jnp.where(real, positions, 0), page_size)
+    slots = jnp.take_along_axis(stream.first_slots(page_table, pool), page, axis=1) + offset
+    halves = jnp.where(real, slots % packed, -1).reshape(items, -1)
+    used = jnp.where(halves >= 0, 1 + jnp.arange(halves.shape[1]), 0).max(axis=1)
+
+    def by_query(*shape: int) -> pl.BlockSpec:
+        return pl.BlockSpec((None, *shape), lambda i: (i, 0, 0))
+
+    inputs = q.reshape(items, heads, width), halves.reshape(items, -1, entries)
+    out, lse = stream.stream_call(
+        "sparse_mla",
+        functools.partial(_kernel, scale=scale),
+        pools=[pool],
+        table=(slots - slots % packed).reshape(items, -1),
+        run=packed,
+        block=packed * entries,
+        begins=jnp.zeros_like(used),
+        ends=packed * used,
+        inputs=[(x, by_query(*x.shape[1:])) for x in inputs],
+        outputs=[
+            (jax.ShapeDtypeStruct((items, heads, columns), dtype), by_query(heads, columns))
+            for columns, dtype in ((value_width, q.dtype), (1, jnp.float32))
+        ],
+        scratch=[Softmax.scratch(heads, width=value_width)],
+    )
+    return out.reshape(batch, queries, heads, -1), lse.reshape(batch, queries, heads)
+
+
+def _kernel(
+    chosen: stream.Stream,
+    q: Ref,
+    halves: Ref,
+    out: Ref,
+    lse: Ref,
+    softmax: Softmax,
+    *,
+    scale: float,
+) -> None:
+    def absorb(first: Array, block: Ref) -> None:
+        half = halves[pl.ds(lax.div(first, chosen.block), 1), :]
+        keys = _pick(block[...], jnp.broadcast_to(half, (chip.LANES, half.shape[1])).T[:, :1])
+        softmax.absorb(q[...], keys, keys[:, : out.shape[1]], half >= 0, scale)
+
+    softmax.reset()
+    chosen.for_each_block(absorb)
+    softmax.finish(out, lse)
+
+
+def _pick(
+    copied: Float[Array, "packed*entries width"], half: Int[Array, "entries 1"]
+) -> Float[Array, "entries width"]:
+    """Each entry's own slot; zeros for an empty one, as a weight of zero would not cancel NaN."""
+    words = pltpu.bitcast(copied, jnp.int32)
+    if copied.dtype == jnp.bfloat16:
+        # The even slot has the low bits, and a bfloat16 is the high bits of a float32.
+        words = jnp.where(half == 0, words << 16, words & -(1 << 16))
+    words = jnp.where(half < 0, 0, words)
+    return lax.bitcast_convert_type(words, jnp.float32).astype(copied.dtype)
