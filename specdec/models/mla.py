@@ -7,6 +7,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import stored_width
 from specdec.models.config import MLAConfig
 from specdec.models.indexer import Indexer, SparseView
 from specdec.models.linear import Linear, einsum
@@ -38,7 +39,7 @@ class MLA(nnx.Module):
 
     @property
     def cache_spec(self) -> LayerSpec:
-        spec = {"latents": Entry(1, self.config.kv_rank + self.config.rope_dim)}
+        spec = {"latents": Entry(1, stored_width(self.config.kv_rank + self.config.rope_dim))}
         return spec | (self.indexer.cache_spec if self.indexer else {})
 
     def entries(
@@ -60,7 +61,7 @@ class MLA(nnx.Module):
         up = self.kv_b_proj.weight[...].reshape(config.heads, -1, config.kv_rank)
         up_key, up_value = jnp.split(up, [config.nope_dim], axis=1)
         parts = [einsum("bqhd,hdr->bqhr", nope, up_key), rotate(rope, view.positions, config.rope)]
-        latent = view.mla(jnp.concatenate(parts, axis=-1), pool, config.scale, config.kv_rank)
+        latent = view.mla(_joined(parts), pool, config.scale, config.kv_rank)
         out = einsum("bqhr,hdr->bqhd", latent, up_value)
         return self.o_proj(out.reshape(*x.shape[:2], -1)), pool
 
@@ -83,4 +84,11 @@ class MLA(nnx.Module):
     def _latents(self, x: Array, positions: Array) -> Entries:
         latent, rope = jnp.split(self.kv_a_proj_with_mqa(x)[:, :, None], [self.config.kv_rank], -1)
         parts = [self.kv_a_layernorm(latent), rotate(rope, positions, self.config.rope)]
-        return {"latents": jnp.concatenate(parts, axis=-1)}
+        return {"latents": _joined(parts)}
+
+
+def _joined(parts: list[Array]) -> Array:
+    """Side by side, then any zeros that this device's pools have after a latent."""
+    x = jnp.concatenate(parts, axis=-1)
+    spare = stored_width(x.shape[-1]) - x.shape[-1]
+    return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, spare))) if spare else x
