@@ -38,6 +38,7 @@ _UNSUPPORTED = {
     "DFly": {"DFlyDraftModel", "dfly"},
     "DSpark with MLA": {"K3DSparkModel", "context_proj"},
 }
+_BLOCK_KEYS = {"version", "target_family", "target_layers", "borrows_head", "family", "taps"}
 EXTRAS: dict[str, Callable[[Settings, str], Any]] = {
     "causal": Settings.flags,
     "anchored_window": Settings.flag,
@@ -77,6 +78,8 @@ def identify(reading: Reading) -> str:
 def read_method(reading: Reading, method: str) -> Any:
     """The drafter's config dataclass."""
     ours, target = reading.config.section("specdec"), reading.target
+    if unknown := ours.values.keys() - _BLOCK_KEYS - EXTRAS.keys():
+        raise ours.error(f"the specdec block has the unknown key {min(unknown)}")
     depth = len(target.layers)
     reading.expect("family", ours.text("target_family", target.family), target.family)
     reading.expect("number of layers", ours.size("target_layers", depth), depth)

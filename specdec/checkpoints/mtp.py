@@ -7,7 +7,8 @@ import numpy as np
 
 from specdec.checkpoints.families import family_name
 from specdec.checkpoints.folder import read_config
-from specdec.checkpoints.reading import Reading, another_target
+from specdec.checkpoints.layers import read_layers
+from specdec.checkpoints.reading import Reading
 from specdec.checkpoints.settings import Settings
 from specdec.checkpoints.source import Source, resolve
 from specdec.checkpoints.tensors import read_tensors, same, tensor_names
@@ -27,7 +28,8 @@ _RENAMED = {"norm.weight": "shared_head.norm.weight", HEAD: "shared_head.head.we
 
 def layer_count(config: Settings) -> int:
     """How many layers after the model's own are MTP's. DeepSeek-V3's config class assumes one."""
-    return config.count("num_nextn_predict_layers", config.count("num_mtp_layers", 1))
+    assumed = int(config.text("model_type", "") == "deepseek_v3")
+    return config.count("num_nextn_predict_layers", config.count("num_mtp_layers", assumed))
 
 
 def has_mtp(source: Source) -> bool:
@@ -52,9 +54,9 @@ def load_mtp(
             f"{folder} has no MTP weights (no tensor begins with "
             f"{_prefix(config.size('num_hidden_layers'))}); choose another drafter"
         )
-    depth = len(model.layers)
-    if (stored := config.size("num_hidden_layers")) != depth:
-        raise another_target(config, "number of layers", stored, depth)
+    if (layers := read_layers(config, family_name(config))) != model.layers:
+        raise config.error("this MTP layer was made for another target: the layers differ")
+    depth = len(layers)
     tensors = read_tensors(folder, config, lambda name: name.startswith(_prefix(depth)))
     spelling = partial(_spelling, depth)
 

@@ -111,7 +111,9 @@ def _read_legacy(file: IO[bytes]) -> _Contents:
 
 
 def _array(view: _View, storage: np.ndarray) -> np.ndarray:
-    # Unlike as_strided, this constructor refuses a view that reaches outside its buffer.
+    last = view.offset + sum((n - 1) * s for n, s in zip(view.shape, view.strides, strict=True))
+    if min(view.offset, 0, *view.strides) < 0 or (all(view.shape) and last >= len(storage)):
+        raise pickle.UnpicklingError("a tensor reaches outside its storage")
     size = storage.itemsize
     strides = [stride * size for stride in view.strides]
     return np.ndarray(view.shape, storage.dtype, storage.view("uint8"), view.offset * size, strides)

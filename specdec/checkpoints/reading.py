@@ -7,7 +7,6 @@ from specdec.checkpoints.families import FAMILIES
 from specdec.checkpoints.layers import read_layers
 from specdec.checkpoints.settings import Settings
 from specdec.checkpoints.tensors import Tensor
-from specdec.errors import CheckpointError
 from specdec.models.config import LayerConfig, ModelConfig
 from specdec.models.transformer import FINAL
 
@@ -21,12 +20,6 @@ def flattened(config: Settings) -> Settings:
         # A null must not hide an outer value, yet it means something as q_lora_rank.
         values |= {k: x for k, x in section.values.items() if x is not None or k not in values}
     return Settings(values, config.where)
-
-
-def another_target(config: Settings, what: str, wanted: object, found: object) -> CheckpointError:
-    return config.error(
-        f"this drafter was made for another target: one whose {what} is {wanted}, not {found}"
-    )
 
 
 @dataclass
@@ -48,7 +41,10 @@ class Reading:
 
     def expect(self, what: str, wanted: object, found: object) -> None:
         if wanted != found:
-            raise another_target(self.config, what, wanted, found)
+            raise self.config.error(
+                f"this drafter was made for another target: one whose {what} is {wanted}, "
+                f"not {found}"
+            )
 
     def layers(self, family: str) -> tuple[LayerConfig, ...]:
         """The decoder layers: of the layout's `family`, unless specdec saved another."""
@@ -75,6 +71,8 @@ class Reading:
             raise self.config.error(
                 f"the drafter would tap {list(taps)}, but the target has {depth} layers: {cause}"
             )
+        if len(taps) != len(stated):
+            raise self.config.error(f"the drafter takes {len(stated)} taps, not {len(taps)}")
         named = ", ".join("the final norm" if tap == FINAL else str(tap) for tap in taps)
         reason = reason if self.taps is None else "overriding the layout's"
         self.notes.append(f"taps the target after layers {named} ({reason})")

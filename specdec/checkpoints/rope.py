@@ -20,6 +20,8 @@ _KEYS_OF = {
 def read_rope(config: Settings, *, interleaved: bool = False) -> tuple[RopeConfig, float]:
     """The rotation, and the correction that MLA applies to its softmax scale."""
     rope = _merged(config)
+    if "factor" in rope and "rope_type" not in rope:
+        raise rope.error("RoPE has a scaling factor but no rope_type")
     kind = rope.choice("rope_type", *_KEYS_OF)
     rope.choice("partial_rotary_factor", 1.0)
     plain = RopeConfig(theta=rope.number("rope_theta", 10_000.0), interleaved=interleaved)

@@ -21,6 +21,7 @@ from specdec.models.config import ModelConfig, RopeConfig
 from specdec.models.transformer import Transformer
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_IS_DRAFTER = "this checkpoint is a drafter, not a target"
 
 
 def load_target(
@@ -39,6 +40,8 @@ def load_target(
     """
     folder = resolve(source)
     config = read_config(folder)
+    if "speculators_model_type" in config:
+        raise config.error(_IS_DRAFTER)
     family = family_name(config)
     layers = read_layers(config, family)
     extra = range(len(layers), len(layers) + mtp_layout.layer_count(config))
@@ -48,6 +51,8 @@ def load_target(
         return layer is None or int(layer[1]) not in extra
 
     tensors = read_tensors(folder, config, is_own)
+    if tensors.keys() & {"fc.weight", "eh_proj.weight"}:
+        raise config.error(_IS_DRAFTER)
     tied = config.flag("tie_word_embeddings") and not _has_own_head(tensors)
     if tied:
         tensors.pop(HEAD, None)

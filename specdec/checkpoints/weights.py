@@ -68,7 +68,7 @@ def named_tensors(
     module: nnx.Module, dtype: DTypeLike | None = None, spelling: Spelling = str
 ) -> dict[str, np.ndarray]:
     """The reverse of `fill`. With weights on several hosts, every process must call it."""
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for path, weight in _weights(module).items():
         value = on_host(weight.get_value())
         is_router = ".mlp.gate." in path  # rounding it would change which experts run
