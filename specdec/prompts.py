@@ -1,4 +1,4 @@
-"""The one reader of prompt and training files. It does not import JAX.
+"""The one reader of prompt and training files.
 
 A file is JSON Lines, or a JSON array of the same rows, in UTF-8, UTF-16 or UTF-32. A row is an
 object with one of the keys in `FORMS`; if it has several, the first of those counts.

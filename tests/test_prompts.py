@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -126,8 +124,3 @@ def test_a_text_file_is_one_document_unless_it_holds_json(saved):
     (row,) = read_rows(saved("[1] One.\r\n\r\nTwo.", "book.txt"))
     assert (row.content, row.verbatim) == ("[1] One.\n\nTwo.", True)
     assert len(read_prompts(saved(CLEAN, "notepad.txt"))) == len(ROWS)
-
-
-def test_the_reader_needs_no_jax():
-    check = "import sys, specdec.prompts; sys.exit('jax' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

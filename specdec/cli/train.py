@@ -1,0 +1,167 @@
+"""Train a drafter for a target."""
+
+import argparse
+import dataclasses
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from specdec import checkpoints
+from specdec.drafters.head import NeuralDrafter
+from specdec.engine.loading import DEFAULT_TARGET
+from specdec.engine.text import Tokenizer
+from specdec.errors import SpecdecError
+from specdec.models.transformer import Transformer
+
+if TYPE_CHECKING:  # optax and orbax take seconds to import, which the other commands should not pay
+    from specdec.train import Example, Recipe, Report
+
+_SKIPPED_SHOWN = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--target", default=DEFAULT_TARGET, help="Hub id or folder (default: %(default)s)")
+    add("--method", choices=["eagle3", "dflash", "mtp", "dspark"], help="default: eagle3")
+    add("--out", required=True, type=Path, metavar="DIR", help="the same command resumes from here")
+    add("--init", metavar="DRAFTER", help="fine-tune: a Hub id, a folder, or mtp for the target's")
+    add("--dtype", choices=["float32", "bfloat16"], help="to compute in; default: float32 on a CPU")
+    add("--compact", action="store_true", help="save in bfloat16, and nothing that is borrowed")
+    add("--report-every", type=_count, default=500, metavar="STEPS", help="measure and save")
+
+    add = parser.add_argument_group("data").add_argument
+    add("--data", metavar="FILE", help="JSON Lines or text; default: the target writes prompts")
+    add("--keep-answers", action="store_true", help="learn the file's answers, not the target's")
+    add("--own-prompts", type=_count, metavar="N", help="how many it writes (default: 32768)")
+    add("--max-new-tokens", type=_count, default=256, help="in an answer (default: %(default)s)")
+    add("--answer-batch-size", type=_count, metavar="N", help="default: 1024, or 32 on a CPU")
+    add("--answers", type=Path, metavar="DIR", help="where runs share them (default: OUT/answers)")
+
+    add = parser.add_argument_group("recipe", "docs/training.md gives the defaults").add_argument
+    add("--steps", type=int)
+    add("--batch-size", type=int, metavar="ROWS", help="a step, over all devices")
+    add("--length", type=int, metavar="TOKENS", help="a row")
+    add("--anchors", type=int, metavar="N", help="places a row from which to draft")
+    add("--learning-rate", type=float)
+    add("--label-temperature", type=float, help="below 1 favours greedy decoding")
+    add("--seed", type=int)
+    add("--draft-tokens", type=int, metavar="K", help="drafts from each anchor")
+    add("--layers", type=int)
+    add("--kv-heads", type=int)
+    add("--draft-vocab", type=int, metavar="TOKENS", help="the most frequent, which it can draft")
+    add("--taps", type=int, nargs="+", metavar="J", help="read the target's stream after J layers")
+
+
+def run(args: argparse.Namespace) -> int:
+    from specdec.train import Recipe, fit
+
+    start = time.perf_counter()
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
+    given["taps"] = args.taps and tuple(args.taps)
+    recipe = Recipe(**{name: value for name, value in given.items() if value is not None})
+    _check(args)
+    folder = checkpoints.resolve(args.target)
+    target = checkpoints.load_target(folder, dtype=args.dtype)
+    recipe = dataclasses.replace(recipe, length=min(recipe.length, target.config.max_length))
+    drafter = None if args.init is None else _to_fine_tune(args, folder, target)
+    if drafter is not None:
+        recipe = dataclasses.replace(recipe, method=_method(drafter))
+
+    examples = _examples(args, target, Tokenizer.from_folder(folder), recipe)
+    tokens = sum(int(example.supervised.sum()) for example in examples)
+    _remark(f"{len(examples)} examples with {tokens} tokens to learn", start)
+
+    def save(drafter: NeuralDrafter) -> None:
+        dtype = "bfloat16" if args.compact else None
+        checkpoints.save_drafter(
+            drafter, target, args.out, target_name=args.target, dtype=dtype, compact=args.compact
+        )
+
+    def on_report(drafter: NeuralDrafter, report: "Report") -> None:
+        save(drafter)
+        _remark(_described(report), start)
+
+    drafter, reports = fit(
+        *(target, examples, recipe),
+        drafter=drafter,
+        folder=args.out / "state",
+        report_every=args.report_every,
+        on_report=on_report,
+    )
+    save(drafter)  # a run that had finished before made no report now
+    print(f"saved in {args.out}; {_described(reports[-1])}")
+    return 0
+
+
+def _check(args: argparse.Namespace) -> None:
+    if args.data is None and args.keep_answers:
+        raise SpecdecError("--keep-answers needs --data")
+    if args.data is not None and args.own_prompts:
+        raise SpecdecError("give --data or --own-prompts, not both")
+    if args.init and (args.layers or args.kv_heads or args.draft_vocab or args.taps):
+        raise SpecdecError("--init keeps the drafter's layers, heads, vocabulary and taps")
+    if (args.out / "config.json").exists() and not (args.out / "state").exists():
+        raise SpecdecError(f"{args.out} holds a checkpoint that training would overwrite")
+
+
+def _to_fine_tune(args: argparse.Namespace, folder: Path, target: Transformer) -> NeuralDrafter:
+    if args.init == "mtp":
+        drafter: object = checkpoints.load_mtp(folder, target)[0]
+    else:
+        drafter = checkpoints.load_drafter(args.init, target)[0]
+    if not isinstance(drafter, NeuralDrafter) or args.method not in (None, _method(drafter)):
+        wanted = args.method or "a method that can be trained"
+        raise SpecdecError(f"--init holds {type(drafter).__name__}, not {wanted}")
+    return drafter
+
+
+def _method(drafter: NeuralDrafter) -> str:
+    return type(drafter).__name__.lower()
+
+
+def _examples(
+    args: argparse.Namespace, target: Transformer, tokenizer: Tokenizer | None, recipe: "Recipe"
+) -> list["Example"]:
+    from specdec.train import Answers, read_data
+
+    answers = Answers(
+        *(target, tokenizer, args.answers or args.out / "answers"),
+        length=recipe.length,
+        max_new_tokens=args.max_new_tokens,
+        batch_size=args.answer_batch_size,
+        seed=recipe.seed,
+    )
+    if args.data is None:
+        return answers.to_own_prompts(args.own_prompts or 32_768)
+    rows = read_data(
+        args.data, target.config, tokenizer, length=recipe.length, keep_answers=args.keep_answers
+    )
+    for bad in rows.skipped[:_SKIPPED_SHOWN]:
+        _remark(f"{args.data}, line {bad.line}: skipped: {bad.reason}")
+    if len(rows.skipped) > _SKIPPED_SHOWN:
+        args.out.mkdir(parents=True, exist_ok=True)
+        lines = (f"line {bad.line}: {bad.reason}\n" for bad in rows.skipped)
+        (args.out / "skipped.txt").write_text("".join(lines), encoding="utf-8")
+        _remark(f"the rest are in {args.out / 'skipped.txt'}")
+    _remark(f"{args.data}: kept {rows.kept} rows and skipped {len(rows.skipped)}")
+    return rows.examples + answers.to(rows.prompts)
+
+
+def _described(report: "Report") -> str:
+    accuracy = " ".join(f"{share:.2f}" for share in report.accuracy)
+    text = f"step {report.step}: loss {report.loss:.3f}, accuracy {accuracy}"
+    if report.acceptance_length is None:
+        return text
+    return f"{text}, acceptance length {report.acceptance_length:.2f}"
+
+
+def _remark(text: str, start: float | None = None) -> None:
+    clock = "" if start is None else f" ({time.perf_counter() - start:.0f} s)"
+    print(text + clock, file=sys.stderr, flush=True)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, at least 1, got {text!r}")
+    return int(text)

@@ -1,0 +1,28 @@
+"""Trains drafters against a frozen target. docs/training.md is the guide."""
+
+from specdec.train.answers import Answers
+from specdec.train.batches import Batch, Example, batches
+from specdec.train.drafters import new_drafter
+from specdec.train.loop import Report, fit
+from specdec.train.losses import Metrics, dflash_loss, dspark_loss, recurrent_loss
+from specdec.train.recipe import Recipe
+from specdec.train.rows import read_data
+from specdec.train.step import TrainState, train_step
+
+__all__ = [
+    "Answers",
+    "Batch",
+    "Example",
+    "Metrics",
+    "Recipe",
+    "Report",
+    "TrainState",
+    "batches",
+    "dflash_loss",
+    "dspark_loss",
+    "fit",
+    "new_drafter",
+    "read_data",
+    "recurrent_loss",
+    "train_step",
+]

@@ -1,0 +1,105 @@
+"""New drafters, shaped after their target."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from specdec.drafters.dflash import DFlash, DFlashConfig
+from specdec.drafters.dspark import DSpark, DSparkConfig
+from specdec.drafters.eagle3 import Eagle3, Eagle3Config
+from specdec.drafters.head import NeuralDrafter, Offsets, VocabConfig
+from specdec.drafters.mtp import MTP, MTPConfig
+from specdec.errors import SpecdecError
+from specdec.models.config import GQAConfig, LayerConfig, MLPConfig, ModelConfig, RopeConfig
+from specdec.models.transformer import Transformer
+from specdec.train.batches import Example
+from specdec.train.recipe import Recipe
+
+
+def new_drafter(
+    target: Transformer, examples: Sequence[Example], recipe: Recipe | None = None
+) -> NeuralDrafter:
+    """An untrained drafter that borrows the target's embedding and head.
+
+    The examples decide a reduced vocabulary, their most frequent supervised tokens, and a block's
+    mask token, their rarest one.
+    """
+    recipe, model = recipe or Recipe(), target.config
+    size, depth = model.vocab_size, len(model.layers)
+    tokens, supervised = (np.concatenate(parts) for parts in zip(*examples, strict=True))
+    # Prompts only break ties: they hold the words that answers might have copied.
+    counts = np.bincount(tokens, np.where(supervised, 1, 1e-3), minlength=size)
+    ranked = np.argsort(-counts, kind="stable")
+
+    wanted = recipe.draft_vocab or (16_384 if recipe.method == "eagle3" else size)
+    vocab = VocabConfig(size=size, draft_size=wanted if wanted < size else None)
+    taps = recipe.taps or (min(2, depth // 2), depth // 2, max(depth - 3, depth // 2 + 1))
+    if max(taps) > depth:
+        raise SpecdecError(f"taps must be from 0 to the target's {depth} layers, got {list(taps)}")
+    tapped: dict[str, Any] = {"vocab": vocab, "taps": taps, "target_hidden": model.hidden}
+
+    build: Callable[..., NeuralDrafter]
+    if recipe.method == "mtp":
+        build = partial(MTP, MTPConfig(layer=model.mtp_layer, vocab=vocab))
+    elif recipe.method == "eagle3":
+        # Residual streams grow by orders of magnitude with depth, so each tap has its own norm.
+        layers = (_layer(model, recipe, qk_norm=False),) * (recipe.layers or 1)
+        config = Eagle3Config(layers=layers, fc_norm=True, norm_output=True, **tapped)
+        build = partial(Eagle3, config)
+    else:
+        layers = (_layer(model, recipe, qk_norm=True),) * (recipe.layers or 3)
+        block = tapped | {"layers": layers, "causal": (False,) * len(layers)}
+        block["mask_token_id"] = int(ranked[-1])
+        if recipe.method == "dflash":
+            build = partial(DFlash, DFlashConfig(block_size=recipe.drafts + 1, **block))
+        else:
+            block |= {"sample_from_anchor": True, "markov_rank": min(model.hidden // 2, 256)}
+            build = partial(DSpark, DSparkConfig(block_size=recipe.drafts, **block))
+
+    drafter = _initialised(build, recipe.seed)
+    if vocab.draft_size:
+        offsets = np.sort(ranked[:wanted]) - np.arange(wanted)
+        drafter.d2t = Offsets(jax.device_put(offsets.astype(np.int32)))
+    return drafter
+
+
+def _layer(model: ModelConfig, recipe: Recipe, *, qk_norm: bool) -> LayerConfig:
+    """A Llama or Qwen3 layer, which every published layout can hold, whatever the target is."""
+    last, dense = model.layers[-1], model.layers[0].mlp
+    heads, theirs = last.attention.heads, last.attention
+    if isinstance(theirs, GQAConfig):
+        kv_heads, width, rope = theirs.kv_heads, theirs.head_dim, theirs.rope
+    else:
+        width = min(model.hidden // 4, 128)
+        heads, rope = model.hidden // width, RopeConfig(theta=theirs.rope.theta)
+        kv_heads = heads // 4 if heads % 4 == 0 else heads
+    if heads % (kv_heads := recipe.kv_heads or kv_heads):
+        raise SpecdecError(f"kv_heads must divide the {heads} attention heads, got {kv_heads}")
+    return dataclasses.replace(
+        last,
+        attention=GQAConfig(
+            heads=heads, kv_heads=kv_heads, head_dim=width, rope=rope, qk_norm=qk_norm
+        ),
+        mlp=MLPConfig(width=dense.width if isinstance(dense, MLPConfig) else 3 * model.hidden),
+    )
+
+
+def _initialised(build: Callable[..., NeuralDrafter], seed: int) -> NeuralDrafter:
+    """Draws the weights on the host: nothing is compiled, and every process gets the same."""
+    rng = np.random.default_rng(seed)
+
+    def fill(path: jax.tree_util.KeyPath, like: jax.ShapeDtypeStruct) -> jax.Array:
+        if like.ndim > 1:
+            values = rng.standard_normal(like.shape, np.float32) * 0.5 / like.shape[-1] ** 0.5
+        else:
+            values = np.full(like.shape, "bias" not in jax.tree_util.keystr(path))
+        return jax.device_put(values.astype(like.dtype))
+
+    shapes = jax.eval_shape(lambda: build(rngs=nnx.Rngs(0), dtype=jnp.float32))
+    return jax.tree.map_with_path(fill, shapes)

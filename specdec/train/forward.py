@@ -1,0 +1,62 @@
+"""A drafter's passes over a batch: from every anchor, the round that inference would run there.
+
+Draft j of the anchor at column a guesses token a + j + 1. Where inference feeds the drafter its
+own guesses, training feeds it the data's tokens, as if every guess had been accepted.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from specdec.drafters.dflash import DFlash
+from specdec.drafters.recurrent import RecurrentDrafter
+from specdec.models.transformer import Output, Transformer
+from specdec.train.batches import Batch
+from specdec.train.views import BranchView, PackedView
+
+type States = Float[Array, "batch anchors drafts hidden"]
+
+
+def run_target(target: Transformer, batch: Batch, taps: tuple[int, ...]) -> Output:
+    view, pools = PackedView.of(batch, frozen=True), tuple({} for _ in target.layers)
+    return jax.lax.stop_gradient(target(jnp.asarray(batch.tokens), view, pools, taps)[0])
+
+
+def unrolled_states(
+    drafter: RecurrentDrafter,
+    target: Transformer,
+    batch: Batch,
+    features: tuple[Array, ...],
+    steps: int,
+) -> States:
+    """One pass over the target's states, then `steps - 1` over the drafter's own."""
+    state, pools = drafter.advance(
+        target,
+        drafter.fuse(features),
+        jnp.roll(batch.tokens, -1, axis=1),
+        PackedView.of(batch),
+        tuple({} for _ in drafter.cache_spec),
+    )
+    states = [at(state, batch.anchors - 1)]
+    for step in range(1, steps):
+        tokens, view = at(batch.tokens, batch.anchors + step), BranchView.of(batch, passes=step)
+        state, pools = drafter.advance(target, states[-1], tokens, view, pools)
+        states.append(state)
+    return jnp.stack(states, axis=2)
+
+
+def block_states(
+    drafter: DFlash, target: Transformer, batch: Batch, features: tuple[Array, ...]
+) -> States:
+    """One pass over a block of masks at each anchor."""
+
+    def view(causal: bool) -> BranchView:
+        return BranchView.of(batch, rows=drafter.config.block_size, causal=causal)
+
+    pools = drafter.remember(features, PackedView.of(batch), tuple({} for _ in drafter.layers))
+    return drafter.denoise(target, at(batch.tokens, batch.anchors), view, pools)[0]
+
+
+def at(x: jax.typing.ArrayLike, columns: jax.typing.ArrayLike) -> Array:
+    """For each row of `x`, what is at its `columns`, or at its nearest end."""
+    return jax.vmap(lambda row, index: jnp.take(row, index, axis=0, mode="clip"))(x, columns)

@@ -1,0 +1,136 @@
+"""Prompts that the target writes itself, varied in task and in length, for when there is no data.
+
+A chat model that is given only the start of a user's turn writes the rest of it. Given plain text,
+it writes articles, which then become the matter of longer prompts.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from specdec.engine import Engine
+from specdec.engine.text import Tokenizer
+from specdec.errors import SpecdecError
+from specdec.params import SamplingParams
+from specdec.train import seeds
+from specdec.train.rows import render
+
+_SHARES = {
+    "unprompted": 0.13,
+    "request": 0.22,
+    "program": 0.05,
+    "sum": 0.13,
+    "quiz": 0.13,
+    "translation": 0.11,
+    "reading": 0.14,
+    "lookup": 0.09,
+}
+_HOLE = "\ue000"
+
+type Later = Callable[[], str]
+"""Text that the engine may still be writing."""
+
+
+def write_prompts(
+    engine: Engine, tokenizer: Tokenizer | None, count: int, rng: np.random.Generator
+) -> list[list[int]]:
+    """The ids of `count` prompts, each in the target's chat template."""
+    if tokenizer is None:
+        raise SpecdecError("the target has no tokenizer to write prompts with, so give it data")
+    writer = _Writer(engine, tokenizer, rng)
+    kinds = rng.choice(list(_SHARES), count, p=list(_SHARES.values())).tolist()
+    prompts = [writer.prompt(kind) for kind in kinds]
+    room = (engine.options.max_length or engine.target.config.max_length) * 7 // 8
+    # Cutting from the middle keeps both ends of the template.
+    encoded = (tokenizer.encode(prompt()) for prompt in prompts)
+    return [x if len(x) <= room else x[: room // 2] + x[-room // 2 :] for x in encoded]
+
+
+class _Writer:
+    """Queues all that has to be written before any is read, so that it runs as one batch."""
+
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, rng: np.random.Generator):
+        self.engine, self.tokenizer, self.rng = engine, tokenizer, rng
+        self.entries: list[Later] = []
+        self.turn = None
+        if tokenizer.inner.chat_template:
+            rendered = render(tokenizer, [{"role": "user", "content": _HOLE}])
+            self.turn = rendered.partition(_HOLE)[0]
+
+    def prompt(self, kind: str) -> Later:
+        match kind:
+            case "unprompted" if self.turn:
+                return self.write("", 128, as_user=True)
+            case "program":
+                return self.write(self.pick(seeds.PROGRAMS), 96, as_user=True)
+            case "sum":
+                problem = self.write(self.pick(seeds.SUMS), 96, as_user=True)
+                return lambda: "".join(problem().partition("?")[:2])
+            case "quiz":
+                return self.question(self.fill(seeds.QUIZ))
+            case "translation":
+                language = self.pick(list(seeds.LANGUAGES))
+                sentence = self.write(self.pick(seeds.LANGUAGES[language]), 56)
+                task = self.pick(seeds.TRANSLATIONS)
+                return lambda: task.format(language=language, text=sentence().partition("\n")[0])
+            case "reading":
+                article = self.write(self.pick(seeds.ARTICLES + seeds.ENTRIES[:4]), 512)
+                text, task = self.among_others(article, 3), self.pick(seeds.READINGS)
+                return lambda: task.format(text=text())
+            case "lookup":
+                topic = self.pick(seeds.FILLERS["topic"])
+                self.entries.append(entry := self.write(self.pick(seeds.ENTRIES, topic), 192))
+                text, task = self.among_others(entry, 6), self.pick(seeds.LOOKUPS)
+                question = self.question(self.fill(seeds.QUIZ, topic))
+                return lambda: task.format(text=text(), question=question())
+        return self.write(self.pick(seeds.REQUESTS), 80, as_user=True)
+
+    def write(self, opening: str, tokens: int, *, as_user: bool = False) -> Later:
+        """`opening` and what the target goes on with, up to its last full sentence."""
+        templated = as_user and self.turn is not None
+        text = f"{self.turn}{opening}" if templated else opening
+        ids = self.tokenizer.inner.encode(text, add_special_tokens=not templated)
+        seed = int(self.rng.integers(2**62))
+        params = SamplingParams(max_new_tokens=tokens, temperature=0.8, seed=seed)
+        job = self.engine.submit(ids, params)
+
+        @cache
+        def written() -> str:
+            result = job.result()
+            # With the prompt's last token, so that a leading space survives.
+            last = self.tokenizer.decode(ids[-1:])
+            text = opening + self.tokenizer.decode(ids[-1:] + result.token_ids)[len(last) :]
+            whole = result.finish_reason == "length" and re.match(r".*[.?!]", text, re.DOTALL)
+            return (whole[0] if whole else text).strip() or "Hello."
+
+        return written
+
+    def question(self, quiz: str) -> Later:
+        """The quiz's first question, as often as not typed the way people search."""
+        text, casual = self.write(quiz, 24), self.rng.random() < 0.5
+
+        def asked() -> str:
+            line = re.split(r"(?<=\?)|\n", text().partition("1. ")[2] or text())[0]
+            return line.lower().rstrip("?") if casual else line
+
+        return asked
+
+    def among_others(self, passage: Later, most: int) -> Later:
+        """Long contexts are cheaper to put together from earlier passages than to write."""
+        others = self.entries[-64:]
+        count = min(self.rng.integers(most + 1), len(others))
+        parts = [passage, *(others[i] for i in self.rng.permutation(len(others))[:count])]
+        return lambda: "\n".join(part() for part in dict.fromkeys(parts))
+
+    def pick(self, options: Sequence[str], topic: str | None = None) -> str:
+        return self.fill(options[self.rng.integers(len(options))], topic)
+
+    def fill(self, text: str, topic: str | None = None) -> str:
+        def filler(hole: re.Match[str]) -> str:
+            if hole[1] == "topic" and topic:
+                return topic
+            return self.pick(seeds.FILLERS[hole[1]]) if hole[1] in seeds.FILLERS else hole[0]
+
+        return re.sub(r"\{(\w+)\}", filler, text)

@@ -1,0 +1,102 @@
+"""What the rows of a training pass see. Both views are `DenseView`s that only attend faster."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array
+
+from pallas_kernels import merge
+from specdec.models.view import DenseView, Pool, masked_attention
+from specdec.parallel.layout import Layout
+from specdec.train.batches import Batch
+
+_LAYOUT = Layout(implementation="xla")  # the kernels have no gradients
+
+
+class PackedView(DenseView):
+    """Each token of a batch sees its own document, up to itself."""
+
+    frozen: bool = struct.field(pytree_node=False, default=False)
+    """No gradient will pass through."""
+
+    @classmethod
+    def of(cls, batch: Batch, *, frozen: bool = False) -> Self:
+        positions = jnp.asarray(batch.positions)
+        columns = jnp.arange(positions.shape[1])
+        mask = (columns <= columns[:, None]) & (columns >= (columns - positions)[..., None])
+        return cls(positions, positions, mask, _LAYOUT, frozen=frozen)
+
+    def gqa(self, q: Array, pool: Pool, scale: float, window: int | None) -> Array:
+        if not (self.frozen and _fits_cudnn(q)):
+            return super().gqa(q, pool, scale, window)
+        return jax.nn.dot_product_attention(
+            *(q, pool["keys"], pool["values"]),
+            mask=self.within(window)[:, None],
+            scale=scale,
+            is_causal=True,
+            implementation="cudnn",
+        )
+
+
+def _fits_cudnn(q: Array) -> bool:
+    device = jax.local_devices()[0]
+    ampere = device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8
+    return ampere and q.dtype.itemsize == 2 and q.shape[1] % 64 == 0 and q.shape[-1] in (64, 128)
+
+
+class BranchView(DenseView):
+    """Each anchor starts a branch that sees its document before the anchor, and itself.
+
+    The pools hold the batch's entries, and then those of each pass over the branches.
+    """
+
+    length: int = struct.field(pytree_node=False, default=0)
+    """Of the batch's rows."""
+    branches: int = struct.field(pytree_node=False, default=0)
+
+    @classmethod
+    def of(cls, batch: Batch, *, rows: int = 1, passes: int = 1, causal: bool = True) -> Self:
+        """The last of `passes` passes, each of which adds `rows` rows to every branch."""
+        (size, length), branches = batch.tokens.shape, batch.anchors.shape[1]
+        starts = jnp.take_along_axis(batch.positions, batch.anchors, axis=1)
+        back = batch.anchors[..., None] - jnp.arange(length)
+        before = jnp.repeat((back > 0) & (back <= starts[..., None]), rows, axis=1)
+
+        done, branch, row = jnp.indices((passes, branches, rows)).reshape(3, -1)
+        depth, newest = done * rows + row, np.s_[-branches * rows :]
+        own = (branch == branch[newest, None]) & ((depth <= depth[newest, None]) | (not causal))
+        positions = starts[:, branch] + depth
+        return cls(
+            positions[:, newest],
+            jnp.concatenate([batch.positions, positions], axis=1),
+            jnp.concatenate([before, jnp.broadcast_to(own, (size, *own.shape))], axis=-1),
+            _LAYOUT,
+            length=length,
+            branches=branches,
+        )
+
+    def gqa(self, q: Array, pool: Pool, scale: float, window: int | None) -> Array:
+        return self._attend(q, pool["keys"], pool["values"], self.within(window), scale)
+
+    def mla(self, q: Array, pool: Pool, scale: float, rank: int) -> Array:
+        return self._attend(q, pool["latents"], pool["latents"][..., :rank], self.mask, scale)
+
+    def _attend(self, q: Array, keys: Array, values: Array, mask: Array, scale: float) -> Array:
+        """Scores no branch against another's keys, which are most of the pool."""
+        length, rows = self.length, q.shape[1] // self.branches
+
+        def by_branch(x: Array) -> Array:
+            passes = x.reshape(len(x), -1, self.branches, rows, *x.shape[2:])
+            return passes.swapaxes(1, 2).reshape(len(x) * self.branches, -1, *x.shape[2:])
+
+        pairs = mask[..., length:].reshape(len(q), self.branches, rows, -1, self.branches, rows)
+        inner = jnp.moveaxis(jnp.diagonal(pairs, axis1=1, axis2=4), -1, 1)
+        inner = inner.reshape(len(q) * self.branches, rows, -1)
+        before, after = np.s_[:, :length], np.s_[:, length:]
+        shared = masked_attention(q, keys[before], values[before], mask[..., :length], scale)
+        own = masked_attention(*map(by_branch, (q, keys[after], values[after])), inner, scale)
+        parts = (jnp.stack([a, b.reshape(a.shape)]) for a, b in zip(shared, own, strict=True))
+        return merge(*parts)[0]

@@ -1,0 +1,131 @@
+"""Training raises acceptance, resumes exactly, and does not depend on the device count."""
+
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from specdec import Engine, SpecdecError
+from specdec.metrics import acceptance_length
+from specdec.testing.tiny import tiny_drafter, tiny_target
+from specdec.train import (
+    Answers,
+    Example,
+    Recipe,
+    TrainState,
+    batches,
+    fit,
+    new_drafter,
+    recurrent_loss,
+    resume,
+    train_step,
+)
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
+BRIEF = Recipe(steps=6, batch_size=3, length=32, draft_tokens=2, draft_vocab=40)
+
+
+def fit_alone(*args, **options):
+    return fit(*args, held_back=0, devices=jax.devices()[:1], **options)
+
+
+def random_examples():
+    rows = np.random.default_rng(0).integers(0, 67, (20, 24))
+    return [Example.of(row[:4], row[4 : 8 + index % 16]) for index, row in enumerate(rows)]
+
+
+def leaves(drafter):
+    return [np.asarray(x) for x in jax.tree.leaves(drafter)]
+
+
+@pytest.fixture(scope="module")
+def lessons(tmp_path_factory):
+    target = tiny_target(vocab_size=24)
+    prompts = np.random.default_rng(0).integers(0, 24, (544, 6)).tolist()
+    folder = tmp_path_factory.mktemp("answers")
+    answers = Answers(target, None, folder, length=32, max_new_tokens=26, batch_size=128)
+    return target, answers.to(prompts[32:]), prompts[:32]
+
+
+@pytest.mark.parametrize("method", ["eagle3", slow("dflash"), slow("mtp"), slow("dspark")])
+def test_training_raises_acceptance_length(lessons, method):
+    target, examples, unseen = lessons
+    recipe = Recipe(
+        method=method, steps=400, batch_size=16, length=32, draft_tokens=3, learning_rate=1e-2
+    )
+    engine = Engine(
+        target, new_drafter(target, examples, recipe), draft_tokens=3, batch_size=32, max_length=32
+    )
+
+    def measure():
+        return acceptance_length(one for result in engine.generate(unseen) for one in result.trace)
+
+    untrained = measure()
+    engine.update_weights(drafter=fit_alone(target, examples, recipe)[0])
+    print(untrained, measure())
+    assert untrained < 1.3
+    assert measure() > untrained + 0.7
+
+
+class KilledError(Exception):
+    pass
+
+
+def test_a_stopped_run_resumes_exactly(tmp_path, monkeypatch):
+    run = partial(fit_alone, tiny_target(layers=1), random_examples(), report_every=2)
+    whole, reports = run(BRIEF)
+
+    def die(drafter, report):
+        if report.step == 4:
+            raise KilledError
+
+    with pytest.raises(KilledError):
+        run(BRIEF, folder=tmp_path, on_report=die)
+    # What a kill in the middle of saving step 4 leaves behind.
+    (tmp_path / "4.orbax-checkpoint-tmp").mkdir()
+    (tmp_path / "4.orbax-checkpoint-tmp" / "leaves").write_text("half")
+    redone = []
+    resumed, all_reports = run(BRIEF, folder=tmp_path, on_report=lambda _, r: redone.append(r.step))
+    assert redone == [4, 6]
+    assert all_reports == reports
+    np.testing.assert_equal(leaves(resumed), leaves(whole))
+
+    with pytest.raises(SpecdecError, match=r"other settings \(steps\)"):
+        run(Recipe(**vars(BRIEF) | {"steps": 7}), folder=tmp_path)
+    monkeypatch.setattr(resume, "VERSION", 2)
+    with pytest.raises(SpecdecError, match="in format 1"):
+        run(BRIEF, folder=tmp_path)
+
+
+@pytest.mark.slow
+def test_four_devices_give_the_result_of_one():
+    run = partial(fit, tiny_target(), random_examples(), BRIEF, held_back=0)
+    (one, (alone,)), (four, (shared,)) = (run(devices=jax.devices()[:n]) for n in (1, 4))
+    assert shared.loss == pytest.approx(alone.loss, rel=1e-5)
+    chex.assert_trees_all_close(leaves(four), leaves(one), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
+def test_a_step_takes_any_optimizer_and_keeps_float32_weights(family):
+    target = tiny_target(family, dtype=jnp.bfloat16)
+    optimizer, loss = optax.adamw(3e-3), partial(recurrent_loss, steps=2)
+    first = state = TrainState.create(tiny_drafter("mtp", target), optimizer)
+    batch, history = next(batches(random_examples(), batch_size=2, length=32, anchors=8)), []
+    for _ in range(20):
+        state, metrics = train_step(state, target, batch, loss=loss, optimizer=optimizer)
+        history.append(float(metrics.loss))
+    assert history[-1] < history[0] - 0.2
+    assert {x.dtype for x in leaves(state.drafter)} == {np.dtype("float32")}
+    indexers = [leaves(s.drafter.layer.self_attn.indexer) for s in (first, state)]
+    np.testing.assert_equal(*indexers)
+
+
+def test_data_with_nothing_to_learn_is_refused():
+    for examples in ([], [Example.of([1, 2, 3], ())], [Example.of([1] * 32, [2, 3, 4])]):
+        with pytest.raises(SpecdecError, match="nothing to learn"):
+            fit(tiny_target(), examples, BRIEF)

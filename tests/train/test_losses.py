@@ -1,0 +1,139 @@
+"""Training runs the passes that inference runs, and sees no more than inference does."""
+
+import dataclasses
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import specdec
+from specdec.drafters.dflash import DFlash
+from specdec.drafters.dspark import DSpark
+from specdec.drafters.mtp import without_index_share
+from specdec.testing.tiny import tiny_drafter, tiny_target
+from specdec.train import Example, dflash_loss, dspark_loss, losses, recurrent_loss
+from specdec.train.batches import pack
+from specdec.train.forward import at, block_states, run_target, unrolled_states
+
+RNG = np.random.default_rng(0)
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+def ids(count):
+    return RNG.integers(2, 67, count).tolist()
+
+
+def one_row(examples, anchors, length=64):
+    return pack([examples], length, 1, RNG)._replace(anchors=np.array([anchors], np.int32))
+
+
+@partial(jax.jit, static_argnames="drafts")
+def training_logits(drafter, target, batch, drafts, features=None):
+    features = features or run_target(target, batch, drafter.taps).features
+    if isinstance(drafter, DFlash):
+        states = block_states(drafter, target, batch, features)
+    else:
+        states = unrolled_states(drafter, target, batch, features, drafts)
+    logits = drafter.logits(target, states)
+    if isinstance(drafter, DSpark):
+        previous = at(batch.tokens, batch.anchors[..., None] + jnp.arange(drafts))
+        logits += drafter.markov_head(previous)
+    return logits[0]
+
+
+def first_round(target, drafter, prompts):
+    state = specdec.init(target, drafter, prompts)
+    anchors = [int(state.requests.tokens[i, len(prompt)]) for i, prompt in enumerate(prompts)]
+    return anchors, jax.jit(specdec.step)(target, drafter, state)[1]
+
+
+@pytest.mark.parametrize(
+    ("method", "family"),
+    [
+        ("eagle3", "llama"),
+        slow("mtp", "deepseek_v3"),
+        slow("mtp", "deepseek_v32"),
+        slow("mtp", "qwen2"),
+        slow("eagle", "llama"),
+        slow("dflash", "glm4_moe_lite"),
+        slow("dspark", "qwen3"),
+    ],
+)
+def test_training_logits_equal_inference_logits(method, family):
+    target = tiny_target(family)
+    drafter, prompts = without_index_share(tiny_drafter(method, target)), [ids(13), ids(19)]
+    anchors, info = first_round(target, drafter, prompts)
+    answers = [[a, *drafts] for a, drafts in zip(anchors, info.drafted.tolist(), strict=True)]
+    examples = list(map(Example.of, prompts, answers))
+    batch = one_row(examples, [13, len(examples[0].tokens) + 19])
+    logits = training_logits(drafter, target, batch, info.drafted.shape[1])
+    np.testing.assert_allclose(logits, info.draft_logits, atol=2e-4)
+
+
+def test_a_block_sees_neither_the_future_nor_its_neighbours():
+    target = tiny_target()
+    drafter, neighbour, prompt = tiny_drafter("dflash", target, block_size=8), ids(7), ids(10)
+    (anchor,), info = first_round(target, drafter, [prompt])
+    documents = [Example.of((), neighbour), Example.of(prompt, [anchor, *ids(12)])]
+    batch = one_row([*documents, documents[0]], [7 + 10, 7 + 12])
+    features = jax.jit(run_target, static_argnums=2)(target, batch, drafter.taps).features
+    logits = training_logits(drafter, target, batch, 7, features)
+    np.testing.assert_allclose(logits[0], info.draft_logits[0], atol=2e-4)
+
+    columns = np.arange(64)
+    hidden = ((columns < 7) | (columns >= 17))[:, None]
+    others = np.where((columns < 7) | (columns > 17), (batch.tokens + 1) % 67, batch.tokens)
+    noisy = tuple(np.where(hidden, RNG.standard_normal(x.shape, "f4"), x) for x in features)
+    changed = training_logits(drafter, target, batch._replace(tokens=others), 7, noisy)
+    np.testing.assert_array_equal(changed[0], logits[0])
+    assert np.abs(changed[1] - logits[1]).max() > 0.1  # the later block does see column 17
+
+
+def test_the_loss_is_the_weighted_cross_entropy_of_the_counted_drafts(monkeypatch):
+    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 2 * 3 * 67)  # two chunks
+    target, tokens = tiny_target(), ids(12)
+    drafter = tiny_drafter("eagle3", target)
+    batch = one_row([Example.of(tokens[:5], tokens[5:]), Example.of((), ids(9))], [0, 5, 8, 10])
+    loss = jax.jit(partial(recurrent_loss, steps=3, temperature=0.5))(drafter, target, batch)[0]
+
+    log_q = np.asarray(jax.nn.log_softmax(training_logits(drafter, target, batch, 3)))
+    teacher = jax.jit(lambda t: t.logits(t.uncached(jnp.array([tokens])).hidden[0]))(target)
+    p = np.asarray(jax.nn.softmax(2 * teacher[:, drafter.vocab]))
+    total = weight = 0
+    for index, anchor, drafts in [(1, 5, 3), (2, 8, 3), (3, 10, 1)]:
+        labels, guesses = p[anchor : anchor + drafts], log_q[index, :drafts]
+        survival = np.cumprod(0.5 + 0.5 * np.minimum(labels, np.exp(guesses)).sum(axis=1))
+        for j in range(drafts):
+            total -= survival[j:].sum() * labels[j] @ guesses[j]
+            weight += survival[j:].sum()
+    assert float(loss) == pytest.approx(total / weight, rel=1e-5)
+
+
+LOSSES = {"eagle3": partial(recurrent_loss, steps=2), "dflash": dflash_loss, "dspark": dspark_loss}
+
+
+@pytest.mark.parametrize("method", [slow("eagle3"), slow("dflash"), "dspark"])
+def test_a_row_with_nothing_supervised_gives_zero_and_no_nan(method):
+    target = tiny_target()
+    batch = pack([[Example.of(ids(9), ())], []], 16, 4, RNG)
+    gradient = jax.jit(jax.value_and_grad(LOSSES[method], has_aux=True, allow_int=True))
+    (loss, metrics), gradients = gradient(tiny_drafter(method, target), target, batch)
+    assert loss == 0
+    assert not np.any(metrics.accuracy)
+    assert not any(np.any(x) for x in jax.tree.leaves(gradients) if x.dtype == np.float32)
+
+
+def test_the_loss_never_holds_all_positions_times_the_vocabulary(monkeypatch):
+    vocab, anchors = 20_000, 128
+    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 4 * 5 * vocab)
+    target = tiny_target(vocab_size=vocab, layers=1)
+    drafter = tiny_drafter("dflash", target)
+    config = dataclasses.replace(drafter.config, layers=drafter.config.layers[:1], causal=(False,))
+    drafter = jax.eval_shape(lambda: DFlash(config, rngs=nnx.Rngs(0)))
+    batch = pack([[Example.of((), ids(128))]], 128, anchors, RNG)
+    step = jax.jit(jax.grad(dflash_loss, has_aux=True)).lower(drafter, target, batch).compile()
+    all_logits = anchors * 5 * vocab * 4
+    assert step.memory_analysis().temp_size_in_bytes < all_logits / 3
