@@ -2,9 +2,11 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import tqdm
 
 from specdec.errors import CheckpointError
 
@@ -23,6 +25,13 @@ _SAFETENSORS = ["*.safetensors", "model.safetensors.index.json"]
 _PICKLES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
 # Repositories often hold the same weights again: as ONNX in a subfolder, or in Mistral's layout.
 _COPIES = ["*/*", "consolidated*"]
+
+
+class _PatientBar(tqdm):
+    """Appears only once there is something to wait for, so a cached model loads in silence."""
+
+    def __init__(self, *args: Any, **options: Any):
+        super().__init__(*args, **options | {"delay": 2})
 
 
 def resolve(id_or_folder: Source) -> Path:
@@ -49,7 +58,7 @@ def _download(repo_id: str, patterns: list[str]) -> Path:
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                repo_id, allow_patterns=patterns, ignore_patterns=_COPIES
+                repo_id, allow_patterns=patterns, ignore_patterns=_COPIES, tqdm_class=_PatientBar
             )
         )
     except hub_errors.GatedRepoError as error:
@@ -60,7 +69,7 @@ def _download(repo_id: str, patterns: list[str]) -> Path:
         raise CheckpointError(
             f"{repo_id!r} is neither a folder nor a model on the Hub that you have access to"
         ) from error
-    except OSError as error:
+    except Exception as error:  # the HTTP client's own errors come through, and it varies
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise CheckpointError(
             f"{repo_id!r} is not a folder, is not in the Hub's local cache, "

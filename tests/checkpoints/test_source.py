@@ -20,7 +20,7 @@ SHARDS = {"model-00001-of-00002.safetensors", "model.safetensors.index.json"}
     [(SHARDS, {"pytorch_model.bin", "consolidated.safetensors"}), ({"pytorch_model.bin"}, set())],
 )
 def test_only_the_needed_files_are_downloaded(weights, copies, tmp_path, monkeypatch):
-    def download(repo_id, **patterns):
+    def download(repo_id, tqdm_class, **patterns):
         for name in filter_repo_objects(NEEDED | UNNEEDED | weights | copies, **patterns):
             (tmp_path / name.replace("/", "-")).touch()
         return str(tmp_path)
