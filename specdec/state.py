@@ -51,7 +51,8 @@ class Requests(struct.PyTreeNode):
     ) -> Self:
         """Requests that have yet to be prefilled."""
         lengths = jnp.zeros(len(tokens), jnp.int32)
-        status = jnp.full(len(tokens), Status.IDLE, jnp.int32)
+        # The enum itself would give a weak type, and the second round would compile again.
+        status = jnp.full(len(tokens), Status.IDLE.value, jnp.int32)
         return cls(tokens, lengths, status, settings, drafter.init_carry(target, len(tokens)))
 
     @property

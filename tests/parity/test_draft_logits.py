@@ -37,7 +37,7 @@ class Steered(Drafter):
 
 
 @pytest.mark.parametrize("name", loaded.cases(DRAFTERS + MTP_TARGETS, QUICK))
-def test_every_depth_of_every_round(name):
+def test_every_depth_of_every_round(name, compilations):
     target, drafter = loaded.pair(name)
     arrays = Recording.load(name).arrays
     greedy, expected = arrays["tokens"], arrays["draft_logits"]
@@ -60,3 +60,4 @@ def test_every_depth_of_every_round(name):
         np.testing.assert_allclose(info.draft_logits, wanted, rtol=0, atol=1e-4)
         np.testing.assert_array_equal(info.accepted, accepted)
         anchors += accepted + 1
+    assert compilations.count("jit(step)") <= 1
