@@ -7,9 +7,9 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import Choice, Implementation, Shaped, choose
 from pallas_kernels.checks import check_paging
-from pallas_kernels.gqa import reference, tpu
+from pallas_kernels.gqa import gpu, reference, tpu
 
-_KERNELS: dict[Implementation, ModuleType] = {"mosaic_tpu": tpu}
+_KERNELS: dict[Implementation, ModuleType] = {"mosaic_gpu": gpu, "mosaic_tpu": tpu}
 
 
 def paged_gqa(

@@ -1,0 +1,219 @@
+"""What the Hopper attention kernels share: a tile of 64 query rows against a page of 64 keys."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.backends import Shaped, target_device
+
+type Ref = Any
+
+TILE = 64  # The rows of one tensor-core instruction, and the keys of one page.
+MATRIX = plgpu.Layout.WGMMA
+ROWS = MATRIX.reduce(1)
+
+# A running maximum starts finite, so that a row without keys never computes inf - inf.
+LOWEST = float(jnp.finfo(jnp.float32).min)
+
+
+def unsupported(q: Shaped, pool: Shaped) -> str | None:
+    """The objections that every kernel has."""
+    if q.dtype != pool.dtype or q.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"needs queries and cache both bfloat16 or both float16, not {q.dtype}, {pool.dtype}"
+    if pool.shape[1] != TILE:
+        return f"needs pages of {TILE} slots, not {pool.shape[1]}"
+    return None
+
+
+def multiprocessors() -> int:
+    """How many the target card has; an H100 SXM's if it does not say."""
+    return target_device().num_cores or 132
+
+
+def compiler_params(*, auto_barriers: bool = True) -> plgpu.CompilerParams:
+    """Explicit layouts, hardware exp2, and no shared memory set aside for reductions."""
+    return plgpu.CompilerParams(
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
+        approx_math=True,
+        reduction_scratch_bytes=0,
+        unsafe_no_auto_barriers=not auto_barriers,
+    )
+
+
+def operand(shape: tuple[int, ...], dtype: jnp.dtype) -> pl.MemoryRef:
+    """Shared memory in the order in which the tensor cores read it."""
+    transforms = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def full_rows(value: float, dtype: jnp.dtype = jnp.float32) -> Array:
+    """One number for each row of a tile."""
+    return plgpu.layout_cast(jnp.full((TILE,), value, dtype), ROWS)
+
+
+def zero_tile(width: int) -> Float[Array, "tile width"]:
+    """An empty accumulator."""
+    return plgpu.layout_cast(jnp.zeros((TILE, width), jnp.float32), MATRIX)
+
+
+def across(rows: Array, width: int) -> Array:
+    """Repeats each row's number over `width` columns."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(rows, (TILE, width), [0]), MATRIX)
+
+
+def fill_from(rows: Int[Array, " tile"], first: Array, value: Array | int) -> Int[Array, " tile"]:
+    """Sets `rows[first:]` to `value`."""
+    row = plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=ROWS)
+    # Keep the array first: Mosaic takes a selection whose first case is a scalar to be unsigned.
+    return jnp.where(row < first, rows, value)
+
+
+def _slivers(tile: Float[Array, "tile tile"]) -> list[Float[Array, "tile 8"]]:
+    """A thread holds the same places in every sliver, so slivers combine without shuffles."""
+    return [tile[:, first : first + 8] for first in range(0, TILE, 8)]
+
+
+def mask_scores(
+    scores: Float[Array, "tile tile"],
+    position: Array,
+    starts: Int[Array, " tile"] | None,
+    limits: Int[Array, " tile"],
+) -> Float[Array, "tile tile"]:
+    """Hides the keys outside each row's `[start, limit)`, in the page that begins at `position`."""
+    key = plgpu.broadcasted_iota(jnp.int32, (TILE, 8), 1, layout=MATRIX) + position
+    room = across(limits, 8) - key
+    lead = None if starts is None else across(starts, 8) - key
+    masked = []
+    for n, sliver in enumerate(_slivers(scores)):
+        seen = 8 * n < room if lead is None else (lead <= 8 * n) & (8 * n < room)
+        masked.append(jnp.where(seen, sliver, -jnp.inf))
+    return jnp.concatenate(masked, axis=1)
+
+
+def page_id(table: Ref, request: Array, index: Array, pages: int) -> Array:
+    """A table entry, forced into the pool: an empty request reads a page too, and ignores it."""
+    return jnp.clip(table[request, jnp.minimum(index, table.shape[1] - 1)], 0, pages - 1)
+
+
+class Softmax(NamedTuple):
+    """An online softmax over a tile's rows, in base 2. Threads add up their totals at the end."""
+
+    peak: Float[Array, " tile"]
+    totals: Float[Array, "tile 8"]
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(full_rows(LOWEST), zero_tile(8))
+
+    def absorb(self, scores: Array, scale: float) -> tuple[Array, Array, "Softmax"]:
+        """Returns a page's weights, the factor by which earlier pages shrink, and the new state."""
+        scale *= math.log2(math.e)
+        highest = functools.reduce(jnp.maximum, _slivers(scores)).max(axis=1)
+        peak = jnp.maximum(self.peak, highest * scale)
+        weights = jnp.exp2(scores * scale - across(peak, TILE))
+        decay = jnp.exp2(self.peak - peak)
+        totals = sum(_slivers(weights), start=self.totals * across(decay, 8))
+        return weights, decay, Softmax(peak, totals)
+
+    def finish(self) -> tuple[Float[Array, " tile"], Float[Array, " tile"]]:
+        """The factor that normalises the output, and the natural lse: -inf without keys."""
+        total = self.totals.sum(axis=1)
+        return reciprocal(total), (self.peak + jnp.log2(total)) * math.log(2)
+
+
+def reciprocal(total: Array) -> Array:
+    """1 / total. A total is at least 1 unless it is 0, and then so is what it divides."""
+    return 1.0 / jnp.maximum(total, 0.5)
+
+
+def clear_slots(values: Ref, begin: Array | int, end: Array) -> None:
+    """Zeroes a page's values outside `[begin, end)`: a weight of zero would not cancel a NaN."""
+    slot = plgpu.broadcasted_iota(jnp.int32, (TILE, 64), 0, layout=MATRIX)
+    keep = (begin <= slot) & (slot < end)
+
+    @pl.loop(0, values.shape[1] // 64)
+    def _(i: Array) -> None:
+        columns = values.at[:, chunk(i, 64)]
+        columns[...] = jnp.where(keep, columns[...], 0)
+
+
+def load_row(row: Ref) -> Float[Array, " width"]:
+    """Reads one row of global memory, spread over as many threads as it can occupy."""
+    [width] = row.shape
+    if width % 256 == 0:
+        layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // 128)
+    else:
+        tiling = plgpu.Tiling(((width,), (width // 32,)))
+        layout = plgpu.Layout.TILED(tiling, (plgpu.Replicated(4),), (-2,), -1)
+    return plgpu.load(row, layout=layout, optimized=False)
+
+
+def absorb_parts(
+    state: tuple[Any, Any, Any], outs: Sequence[Array], lses: Sequence[Array]
+) -> tuple[Array, Array, Array]:
+    """Adds some parts of one row to a running merge `(peak, total, weighted sum)`."""
+    peak, total, acc = state
+    new_peak = peak
+    for lse in lses:
+        new_peak = lax.max(new_peak, lse)
+    decay = jnp.exp(peak - new_peak)
+    total, acc = total * decay, acc * decay
+    for out, lse in zip(outs, lses, strict=True):
+        weight = jnp.exp(lse - new_peak)
+        total, acc = total + weight, acc + weight * out.astype(jnp.float32)
+    return new_peak, total, acc
+
+
+def varying_like[T](results: T, *operands: Array | None) -> T:
+    """Tells `shard_map` that a kernel's results differ between ranks wherever its operands do."""
+    types = [jax.typeof(x) for x in jax.tree.leaves(operands)]
+    axes = tuple({axis for t in types for axis in t.manual_axis_type.varying})
+    return lax.pcast(results, axes, to="varying") if axes else results
+
+
+def chunk(index: Array | int, size: int) -> pl.Slice:
+    """The `index`-th run of `size` elements, with the promise of alignment that tiling needs."""
+    start = index * size
+    return pl.ds(start if isinstance(start, int) else pl.multiple_of(start, size), size)
+
+
+def divide(x: Array, by: Array | int) -> tuple[Array, Array]:
+    """`divmod` for numbers that are not negative, without the code that would handle signs."""
+    return lax.div(x, by), lax.rem(x, by)
+
+
+def matmul_add(acc: Float[Array, "tile n"], a: Array | Ref, b: Ref) -> Float[Array, "tile n"]:
+    """`acc + a @ b` on the tensor cores."""
+    return pl.run_state(lambda ref: plgpu.wgmma(ref, a, b))(plgpu.ACC.init(acc))
+
+
+def sync_warps() -> None:
+    """Waits for the other warps of this warpgroup, without the memory fence of `commit_smem`."""
+    plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def fence(kind: str) -> None:
+    """A PTX memory fence, for the orderings that Pallas has no operation for."""
+
+    @plgpu.inline_mgpu()
+    def emit(_: object) -> None:
+        mgpu.utils.inline_ptx(f"fence.{kind};", has_side_effects=True)
+
+    emit()
+
+
+def store_unswizzled(ref: Ref, tile: Array) -> None:
+    """Writes a tile in plain row order, bank conflicts and all, which JAX 0.12 must be told."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, tile, optimized=False)
+    else:
+        ref[...] = tile

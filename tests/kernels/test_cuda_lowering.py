@@ -1,0 +1,68 @@
+"""The GPU kernels lower for CUDA without a GPU, which checks their layouts and shared memory."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+from tests.kernels.backends import pretend_device
+from tests.kernels.problems import QWEN3, SMOLLM2, Heads, causal, make_problem, mla
+
+
+def lower(function, *args):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def kernels_in(text):
+    return text.count("custom_call @mosaic_gpu")
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("shape", "batch", "queries", "window"),
+    [
+        (mla(16), 1, 6, False),
+        (SMOLLM2, 1, 1, False),
+        (QWEN3, 64, 16, True),
+        slow(mla(20), 200, 1, False),
+        slow(mla(128), 2, 64, False),
+        slow(SMOLLM2, 1, 64, True),
+        slow(SMOLLM2, 1024, 1, False),
+        slow(Heads(8, 8, 128), 1, 64, False),
+    ],
+    ids=str,
+)
+def test_layers_share_one_lowering(shape, batch, queries, window):
+    limits = causal([100] * batch, queries)
+    starts = limits // 2 if window else None
+    problem = make_problem(
+        shape, limits, jnp.bfloat16, starts=starts, max_pages=64, pages=2 * batch
+    )
+    with pretend_device():
+        text = lower(lambda *args: [problem.attend(*args) for _ in range(3)], *problem.arguments)
+    merges = bool(shape.value_width) and shape.heads * queries < 64 * 128
+    assert kernels_in(text) == 1 + merges
+
+
+@pytest.mark.parametrize("shape", [mla(16), SMOLLM2], ids=str)
+def test_inside_shard_map_and_while_loop(shape):
+    problem = make_problem(shape, causal([100, 7], 2), jnp.bfloat16, pages=16)
+    device = AbstractDevice("NVIDIA H200", 132, "gpu")
+    mesh = AbstractMesh((4,), ("rank",), (AxisType.Auto,), abstract_device=device)
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("rank")), out_specs=jax.P("rank"))
+    def run(q, pools):
+        limits = problem.limits - jax.lax.axis_index("rank")
+        attend = functools.partial(problem.attend, q, pools, problem.table, limits, None)
+        # The carry has the reference's type, so a kernel's result must vary over ranks as well.
+        return jax.lax.while_loop(
+            lambda result: result[1].max() < 0, lambda _: attend(), attend("xla")
+        )
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        assert kernels_in(lower(run, problem.q, problem.pools))
