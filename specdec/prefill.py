@@ -147,7 +147,7 @@ def init(
     requests = Requests.fresh(target, drafter, *jax.tree.map(jnp.asarray, (tokens, settings)))
     state = State(requests, cache, draft_cache, depth, microbatches)
 
-    width = piece_width(64, layout)
+    width = piece_width(min(64, 1 << int(lengths.max() - 1).bit_length()), layout)
     for start in range(0, int(lengths.max()), width):
         counts = np.clip(lengths - start, 0, width)
         ends = (counts > 0) & (lengths <= start + width)

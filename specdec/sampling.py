@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
+from specdec import loops
 from specdec.settings import Settings
 
 type Logits = Float[Array, "batch rows vocab"]
@@ -62,16 +63,14 @@ def warp(logits: Logits, settings: Settings, bits: int = 32) -> Logits:
     gaps = (logits.max(axis=-1, keepdims=True) - logits) / jnp.where(samples, temperature, 1)
     by_count, by_mass = samples & (top_k > 0), samples & (top_p < 1)
 
-    def keep_top_k(gaps: Array) -> Array:
-        return _keep_nearest(gaps, jnp.ones_like(gaps), jnp.where(by_count, top_k, jnp.inf), bits)
+    # Stage 0 is top-k and stage 1 top-p. One that no request asks for is skipped.
+    def cut(stage: Array, gaps: Array) -> Array:
+        weights = jnp.where(stage == 0, 1, jnp.exp(-gaps))
+        wanted = jnp.where(stage == 0, top_k, top_p * weights.sum(axis=-1, keepdims=True))
+        asked = jnp.where(stage == 0, by_count, by_mass)
+        return _keep_nearest(gaps, weights, jnp.where(asked, wanted, jnp.inf), bits)
 
-    def keep_top_p(gaps: Array) -> Array:
-        mass = jnp.exp(-gaps)
-        wanted = top_p * mass.sum(axis=-1, keepdims=True)
-        return _keep_nearest(gaps, mass, jnp.where(by_mass, wanted, jnp.inf), bits)
-
-    gaps = jax.lax.cond(by_count.any(), keep_top_k, lambda gaps: gaps, gaps)
-    gaps = jax.lax.cond(by_mass.any(), keep_top_p, lambda gaps: gaps, gaps)
+    gaps = jax.lax.fori_loop(1 - by_count.any(), 1 + by_mass.any(), cut, gaps)
     return jnp.where(samples, -gaps, logits)
 
 
@@ -83,11 +82,14 @@ def _keep_nearest(gaps: Logits, weights: Logits, wanted: Array, bits: int) -> Lo
     """
     patterns = jax.lax.bitcast_convert_type(jnp.abs(gaps), jnp.uint32)
     digits = jnp.arange(1, 16, dtype=jnp.uint32)
-    cut = jnp.zeros((*gaps.shape[:-1], 1), jnp.uint32)
-    for shift in range(28, 31 - bits, -4):
+
+    def refine(cut: Array, shift: Array) -> tuple[Array, None]:
         below = patterns[..., None, :] < (cut + (digits << shift))[..., None]
         short = jnp.where(below, weights[..., None, :], 0).sum(axis=-1) < wanted
-        cut += short.sum(axis=-1, keepdims=True).astype(jnp.uint32) << shift
+        return cut + (short.sum(axis=-1, keepdims=True, dtype=jnp.uint32) << shift), None
+
+    shifts = jnp.asarray(range(28, 31 - bits, -4), jnp.uint32)
+    cut, _ = loops.scan(refine, jnp.zeros((*gaps.shape[:-1], 1), jnp.uint32), shifts)
     return jnp.where(patterns >> (32 - bits) <= cut >> (32 - bits), gaps, jnp.inf)
 
 

@@ -20,6 +20,8 @@ from specdec.settings import Settings
 
 type Carry = Any
 """What `extend` leaves for `propose`: a pytree whose leaves have the batch as their first axis."""
+type Choice = tuple[Int[Array, "batch"], Float[Array, "batch columns"]]
+"""One draft, and the logits that it was drawn from."""
 
 
 class Draft(struct.PyTreeNode):
@@ -44,6 +46,16 @@ class Draft(struct.PyTreeNode):
     @classmethod
     def empty(cls, batch: int) -> "Draft":
         return cls(jnp.zeros((batch, 0), jnp.int32), jnp.zeros((batch, 0), bool))
+
+    @classmethod
+    def chain(
+        cls,
+        tokens: Int[Array, "drafts batch"],
+        logits: Float[Array, "drafts batch columns"],
+        vocab: Int[Array, "columns"] | None = None,
+    ) -> "Draft":
+        """Consecutive choices, stacked as a scan stacks them."""
+        return cls(tokens.T, jnp.ones(tokens.T.shape, bool), logits.swapaxes(0, 1), vocab)
 
     def ancestry(self) -> Bool[Array, "batch rows rows"]:
         """Whether row j is row i or comes before it. Row 0 is the anchor, row i + 1 draft i."""

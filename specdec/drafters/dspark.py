@@ -8,7 +8,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specdec.drafters.base import Context, Draft
+from specdec import loops
+from specdec.drafters.base import Choice, Context, Draft
 from specdec.drafters.dflash import DFlash, DFlashConfig
 from specdec.models.linear import Embedding, Linear, project
 from specdec.models.transformer import Transformer
@@ -59,14 +60,16 @@ class DSpark(DFlash):
         return self.confidence_head.proj(slots)[..., 0].astype(jnp.float32)
 
     def draft(self, target: Transformer, slots: Array, context: Context) -> Draft:
-        logits, tokens, choices = self.logits(target, slots), [context.anchor], []
-        for index in range(context.draft_tokens):
-            corrected = logits[:, index] + self.markov_head(tokens[-1])
-            choices.append(self.choose(context, corrected, index))
-            tokens.append(choices[-1][0])
-        draft = self.chain(choices)
+        def draft_one(previous: Array, index: Array) -> tuple[Array, Choice]:
+            choice = self.choose(context, logits[:, index] + self.markov_head(previous), index)
+            return choice[0], choice
+
+        logits, indices = self.logits(target, slots), jnp.arange(context.draft_tokens)
+        tokens, corrected = loops.scan(draft_one, context.anchor, indices)[1]
+        draft = Draft.chain(tokens, corrected, self.vocab)
         if not (self.config.confidence_head and self.config.min_survival):
             return draft
         # A slot's validity ignores the token drawn for it, which keeps sampling exact.
-        confidence = jax.nn.sigmoid(self.confidence(slots, jnp.stack(tokens[:-1], axis=1)))
+        previous = jnp.concatenate([context.anchor[:, None], draft.tokens[:, :-1]], axis=1)
+        confidence = jax.nn.sigmoid(self.confidence(slots, previous))
         return draft.replace(valid=jnp.cumprod(confidence, axis=1) >= self.config.min_survival)

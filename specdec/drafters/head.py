@@ -7,7 +7,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specdec.drafters.base import Context, Draft, Drafter
+from specdec.drafters.base import Choice, Context, Drafter
 from specdec.errors import SpecdecError
 from specdec.models.linear import Embedding, Linear, project
 from specdec.models.transformer import Transformer
@@ -76,12 +76,7 @@ class NeuralDrafter(Drafter):
     def target_ids(self, columns: Int[Array, "..."]) -> Int[Array, "..."]:
         return columns if self.d2t is None else columns + self.d2t[...][columns]
 
-    def choose(self, context: Context, logits: Array, index: int) -> tuple[Array, Array]:
+    def choose(self, context: Context, logits: Array, index: int | Array) -> Choice:
         """`Context.choose`, with the choice as a target id."""
         columns, logits = context.choose(logits, index)
         return self.target_ids(columns), logits
-
-    def chain(self, choices: list[tuple[Array, Array]]) -> Draft:
-        """Consecutive results of `choose` as a draft."""
-        tokens, logits = (jnp.stack(parts, axis=1) for parts in zip(*choices, strict=True))
-        return Draft(tokens, jnp.ones(tokens.shape, bool), logits, self.vocab)

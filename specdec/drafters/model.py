@@ -1,10 +1,12 @@
 """A small language model as the drafter of a larger one with the same tokenizer."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from specdec.drafters.base import Carry, Committed, Context, Draft, Drafter
+from specdec.drafters.base import Carry, Choice, Committed, Context, Draft, Drafter
 from specdec.models.transformer import Transformer
 from specdec.models.view import LayerSpec, Pools
 
@@ -26,15 +28,12 @@ class ModelDrafter(Drafter):
         # Sizes of one family pad the same vocabulary to different lengths.
         shared = min(self.model.config.vocab_size, target.config.vocab_size)
 
-        def draft_one(
-            newest: tuple[Array, Pools], index: Array
-        ) -> tuple[tuple[Array, Pools], tuple[Array, Array]]:
+        def draft_one(newest: tuple[Array, Pools], index: Array) -> tuple[Any, Choice]:
             out, pools = self.model(newest[0][:, None], context.view(index, 1), newest[1])
             choice = context.choose(self.model.logits(out.hidden[:, 0])[:, :shared], index)
             return (choice[0], pools), choice
 
         indices = jnp.arange(context.draft_tokens)
-        (_, pools), choices = jax.lax.scan(draft_one, (context.anchor, pools), indices)
-        tokens, logits = (part.swapaxes(0, 1) for part in choices)
+        (_, pools), (tokens, logits) = jax.lax.scan(draft_one, (context.anchor, pools), indices)
         vocab = jnp.arange(shared) if shared < target.config.vocab_size else None
-        return Draft(tokens, jnp.ones(tokens.shape, bool), logits, vocab), pools
+        return Draft.chain(tokens, logits, vocab), pools

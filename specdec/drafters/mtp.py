@@ -83,17 +83,12 @@ class MTP(RecurrentDrafter):
     ) -> tuple[Draft, Pools]:
         if not self.config.seed_size:
             return super().propose(target, pools, carry, context)
-        state, seed = carry.state[:, None], carry.seed
-        choices = [self.choose(context, self.logits(target, carry.state), 0)]
-        for index in range(1, context.draft_tokens):
-            tokens, view = choices[-1][0][:, None], context.view(index - 1, 1)
-            if index == 1:
-                x = self.layer_input(target, state, tokens)
-                seed, pools = self._checked(seed, x, view, pools, context)
-            view = SparseView(view, seed[:, None])
-            state, pools = self.advance(target, state, tokens, view, pools)
-            choices.append(self.choose(context, self.logits(target, state[:, 0]), index))
-        return self.chain(choices), pools
+        (state, seed), first = carry, self.choose(context, self.logits(target, carry.state), 0)
+        if context.draft_tokens > 1:
+            x = self.layer_input(target, state[:, None], first[0][:, None])
+            seed, pools = self._checked(seed, x, context.view(0, 1), pools, context)
+        sharing = replace(context, view=lambda *at: SparseView(context.view(*at), seed[:, None]))
+        return self.draft_on(target, pools, state, first, sharing)
 
     def _checked(
         self, seed: Seed, x: Array, view: View, pools: Pools, context: Context

@@ -4,10 +4,13 @@ Row t pairs a state at position t with token t + 1, and predicts token t + 2. Th
 target's for committed rows, and the drafter's previous output for drafted ones.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specdec.drafters.base import Carry, Committed, Context, Draft
+from specdec import loops
+from specdec.drafters.base import Carry, Choice, Committed, Context, Draft
 from specdec.drafters.head import NeuralDrafter
 from specdec.models.transformer import Transformer
 from specdec.models.view import Pools, View
@@ -45,10 +48,27 @@ class RecurrentDrafter(NeuralDrafter):
     def propose(
         self, target: Transformer, pools: Pools, carry: Carry, context: Context
     ) -> tuple[Draft, Pools]:
-        state = carry[:, None]
-        choices = [self.choose(context, self.logits(target, carry), 0)]
-        for index in range(1, context.draft_tokens):
-            tokens, view = choices[-1][0][:, None], context.view(index - 1, 1)
-            state, pools = self.advance(target, state, tokens, view, pools)
-            choices.append(self.choose(context, self.logits(target, state[:, 0]), index))
-        return self.chain(choices), pools
+        first = self.choose(context, self.logits(target, carry), 0)
+        return self.draft_on(target, pools, carry, first, context)
+
+    def draft_on(
+        self,
+        target: Transformer,
+        pools: Pools,
+        state: Float[Array, "batch hidden"],
+        first: Choice,
+        context: Context,
+    ) -> tuple[Draft, Pools]:
+        """Adds the later drafts to the first, which draft-extend's `state` gave."""
+
+        def draft_one(newest: tuple[Array, Array, Pools], index: Array) -> tuple[Any, Choice]:
+            state, token, pools = newest
+            view = context.view(index - 1, 1)
+            state, pools = self.advance(target, state, token[:, None], view, pools)
+            choice = self.choose(context, self.logits(target, state[:, 0]), index)
+            return (state, choice[0], pools), choice
+
+        indices = jnp.arange(1, context.draft_tokens)
+        (*_, pools), later = loops.scan(draft_one, (state[:, None], first[0], pools), indices)
+        tokens, logits = (jnp.concatenate([a[None], b]) for a, b in zip(first, later, strict=True))
+        return Draft.chain(tokens, logits, self.vocab), pools

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from pallas_kernels import record_choices
 from specdec.cache import NOWHERE, Cache
@@ -42,7 +42,7 @@ class Runner:
     def __init__(self, target: Transformer, drafter: Drafter, options: Options, sizes: Sizes):
         self.options, self.sizes, self.layout = options, sizes, options.layout
         home = next(iter(target.head.devices()))
-        self._everywhere = self.layout.sharding(P()) or SingleDeviceSharding(home)
+        self._everywhere = self.layout.sharding(P()) or make_single_device_sharding(home)
         self._blank = Settings.of([0], SamplingParams(), target.config, max_length=2)
         self._widths: set[int] = set()
         self.weights = self._placed(target, drafter)

@@ -25,6 +25,8 @@ def local_seq_lens(
         raise SpecdecError(f"cp_size and interleave must be positive, got {cp_size}, {interleave}")
     if isinstance(cp_rank, int) and not 0 <= cp_rank < cp_size:
         raise SpecdecError(f"cp_rank must be from 0 to {cp_size - 1}, got {cp_rank}")
+    if cp_size == 1:
+        return jnp.asarray(seq_lens) + jnp.zeros_like(jnp.asarray(cp_rank))
     laps, rest = jnp.divmod(jnp.asarray(seq_lens), cp_size * interleave)
     return laps * interleave + jnp.clip(rest - jnp.asarray(cp_rank) * interleave, 0, interleave)
 

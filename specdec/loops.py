@@ -1,0 +1,15 @@
+"""Short loops inside a round."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+def scan[C](body: Callable[[C, Any], tuple[C, Any]], carry: C, xs: jax.Array) -> tuple[C, Any]:
+    """`lax.scan`, unrolled except on a CPU.
+
+    On an accelerator each turn of a loop is another launch. On a CPU turns are free, and each copy
+    of the body is more to compile.
+    """
+    return jax.lax.scan(body, carry, xs, unroll=jax.default_backend() != "cpu")

@@ -1,0 +1,85 @@
+"""Answers computed from a request's tokens alone, with no pages, no mesh and no earlier round."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from specdec.drafters.base import Committed, Context, Draft, Drafter
+from specdec.errors import SpecdecError
+from specdec.models.transformer import Transformer
+from specdec.models.view import DenseView, Entries, Pool, Pools, View
+from specdec.params import SamplingParams
+from specdec.settings import Settings
+
+_PADDING = 64
+
+
+class _InPlaceView(DenseView):
+    """Keeps entry p in row p of fixed-size pools, so that one program serves many lengths."""
+
+    @classmethod
+    def at(cls, start: Array | int, rows: int, size: int, causal: bool = True) -> Self:
+        keys, positions = jnp.arange(size)[None], start + jnp.arange(rows)[None]
+        ends = positions if causal else jnp.full_like(positions, start + rows - 1)
+        return cls(positions, keys, keys[:, None] <= ends[..., None])
+
+    def write(self, pool: Pool, entries: Entries) -> Pool:
+        def put(name: str, new: Array) -> Array:
+            empty = jnp.zeros((*self.key_positions.shape, *new.shape[2:]), new.dtype)
+            return pool.get(name, empty).at[:, self.positions[0]].set(new)
+
+        return pool | {name: put(name, new) for name, new in entries.items()}
+
+
+def _padded(tokens: Sequence[int]) -> np.ndarray:
+    return np.pad(np.asarray(tokens, np.int32), (0, -len(tokens) % _PADDING))[None]
+
+
+@jax.jit
+def _logits(target: Transformer, tokens: Array) -> Array:
+    return target.logits(target.uncached(tokens).hidden)
+
+
+def reference_logits(target: Transformer, tokens: Sequence[int]) -> Float[np.ndarray, "rows vocab"]:
+    """The target's logits after each of `tokens`."""
+    return np.asarray(_logits(target, _padded(tokens)))[0, : len(tokens)]
+
+
+def reference_draft(
+    target: Transformer, drafter: Drafter, tokens: Sequence[int], draft_tokens: int
+) -> Draft:
+    """The greedy chain that follows `tokens`, whose last is the anchor, as a batch of one."""
+    settings = Settings.stack([Settings.of([0], SamplingParams(), target.config, max_length=2)])
+    return _draft(target, drafter, _padded(tokens), len(tokens) - 1, settings, draft_tokens)
+
+
+@partial(jax.jit, static_argnums=5)
+def _draft(
+    target: Transformer,
+    drafter: Drafter,
+    tokens: Array,
+    length: Array,
+    settings: Settings,
+    draft_tokens: int,
+) -> Draft:
+    rows, lengths = tokens.shape[1], jnp.reshape(length, 1)
+    size = rows + drafter.reach(draft_tokens)
+
+    def view(offset: Array | int, rows: int, causal: bool = True) -> View:
+        return _InPlaceView.at(length + offset, rows, size, causal)
+
+    def no_tree(ancestry: Array, rows: int) -> View:
+        raise SpecdecError("the reference drafts chains: give it the drafter inside the tree")
+
+    features = target.uncached(tokens, drafter.taps).features
+    whole = _InPlaceView.at(0, rows, size)
+    committed = Committed(whole, tokens, jnp.roll(tokens, -1, axis=1), features, lengths - 1)
+    empty: Pools = tuple({} for _ in drafter.cache_spec)
+    carry, pools = drafter.extend(target, empty, committed)
+    context = Context(tokens, lengths, draft_tokens, settings, view, no_tree)
+    return drafter.propose(target, pools, carry, context)[0].checked(target.config.vocab_size)
