@@ -38,39 +38,35 @@ def sparse_mla(
     scale: float,
     value_width: int,
 ) -> tuple[Float[Array, "batch queries heads value_width"], Float[Array, "batch queries heads"]]:
-    """Each query is streamed as a request of its own, whose table lists its chosen slots."""
-    batch, queries, heads, width = q.shape
-    items, page_size, packed = batch * queries, pool.shape[1], 4 // pool.dtype.itemsize
+    """An item is one query with all its heads. It stops at its last entry that is not empty."""
+    rows, packed = q.shape[:3], 4 // pool.dtype.itemsize
     entries = min(chip.round_up(positions.shape[2], chip.LANES), _BLOCK_ENTRIES)
 
-    positions = chip.pad_axis(positions, 2, entries, fill=-1).reshape(batch, -1)
-    real = (positions >= 0) & (positions < page_table.shape[1] * page_size)
-    page, offset = jnp.divmod(jnp.where(real, positions, 0), page_size)
-    slots = jnp.take_along_axis(stream.first_slots(page_table, pool), page, axis=1) + offset
-    halves = jnp.where(real, slots % packed, -1).reshape(items, -1)
-    used = jnp.where(halves >= 0, 1 + jnp.arange(halves.shape[1]), 0).max(axis=1)
+    positions = chip.pad_axis(positions, 2, entries, fill=-1)
+    real = (positions >= 0) & (positions < page_table.shape[1] * pool.shape[1])
+    used = jnp.where(real, 1 + jnp.arange(real.shape[2]), 0).max(axis=2)
+    halves = jnp.where(real, positions % packed, -1)
 
     def by_query(*shape: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, *shape), lambda i: (i, 0, 0))
+        return pl.BlockSpec((None, None, *shape), lambda b, j: (b, j, 0, 0))
 
-    inputs = q.reshape(items, heads, width), halves.reshape(items, -1, entries)
     out, lse = stream.stream_call(
         "sparse_mla",
         functools.partial(_kernel, scale=scale),
         pools=[pool],
-        table=(slots - slots % packed).reshape(items, -1),
-        run=packed,
+        page_table=page_table,
+        gather=stream.Gather(jnp.where(real, positions - halves, 0), run=packed),
         block=packed * entries,
         begins=jnp.zeros_like(used),
         ends=packed * used,
-        inputs=[(x, by_query(*x.shape[1:])) for x in inputs],
+        inputs=[(x, by_query(*x.shape[2:])) for x in (q, halves.reshape(*rows[:2], -1, entries))],
         outputs=[
-            (jax.ShapeDtypeStruct((items, heads, columns), dtype), by_query(heads, columns))
+            (jax.ShapeDtypeStruct((*rows, columns), dtype), by_query(rows[2], columns))
             for columns, dtype in ((value_width, q.dtype), (1, jnp.float32))
         ],
-        scratch=[Softmax.scratch(heads, width=value_width)],
+        scratch=[Softmax.scratch(rows[2], width=value_width)],
     )
-    return out.reshape(batch, queries, heads, -1), lse.reshape(batch, queries, heads)
+    return out, lse[..., 0]
 
 
 def _kernel(

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.tpu import chip
 from pallas_kernels.tpu.chip import Ref
 from pallas_kernels.tpu.softmax import Softmax
-from pallas_kernels.tpu.stream import Stream, first_slots, stream_call
+from pallas_kernels.tpu.stream import Stream, stream_call
 
 # These keep a tile's scores and state, and the buffers, to a few MiB of vector memory each.
 _TILE_ROWS, _ROWS_OF_ALL_HEADS = 256, 1024
@@ -57,8 +57,7 @@ def attend(
         name,
         functools.partial(_kernel, scale=scale),
         pools=pools,
-        table=first_slots(page_table, pools[0]),
-        run=page_size,
+        page_table=page_table,
         block=chip.round_up(block, max(page_size, chip.LANES)),
         begins=jnp.where(starts < limits, starts, capacity).min(axis=2),
         ends=jnp.where(starts < limits, limits, 0).max(axis=2),

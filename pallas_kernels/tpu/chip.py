@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Shaped, target_device
-from pallas_kernels.varying import varying_like
+from pallas_kernels.varying import varying_axes
 
 type Ref = Any
 
@@ -75,19 +75,23 @@ def launch(
     kernel: Callable[..., None],
     grid: tuple[int, int | Array],
     scalars: Sequence[Array],
-    inputs: Sequence[tuple[Array, pl.BlockSpec]],
+    inputs: Sequence[tuple[Any, Any]],
     outputs: Sequence[tuple[jax.ShapeDtypeStruct, pl.BlockSpec]],
     scratch: Sequence[Any] = (),
 ) -> list[Array]:
     """Calls `kernel(*scalars, *inputs, *outputs, *scratch)` at each point of the grid.
 
+    An input is a tree of arrays and the tree of their block specs.
     A chip's cores may share the grid's first axis; each walks the second in order.
     """
     arrays, in_specs = zip(*inputs, strict=True)
-    shapes, out_specs = zip(*outputs, strict=True)
+    # Under shard_map, the results differ between ranks wherever an operand does.
+    varying = jax.sharding.ManualAxisType(varying=varying_axes((scalars, arrays)))
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=varying) for x, _ in outputs]
+    out_specs = [spec for _, spec in outputs]
     spec = pltpu.PrefetchScalarGridSpec(len(scalars), grid, in_specs, out_specs, scratch)
     params = pltpu.CompilerParams(
         dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=_VMEM_BYTES
     )
     call = pl.pallas_call(kernel, shapes, grid_spec=spec, compiler_params=params, name=name)
-    return varying_like(list(call(*scalars, *arrays)), *scalars, *arrays)
+    return list(call(*scalars, *arrays))

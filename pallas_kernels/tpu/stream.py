@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,18 +31,20 @@ def unsupported(q: Shaped, pool: Shaped) -> str | None:
     return chip.unsupported(q, pool)
 
 
-def first_slots(page_table: Int[Array, "..."], pool: Array) -> Int[Array, "..."]:
-    """Where each page begins. An id outside the pool names some page inside it."""
-    return jnp.clip(page_table, 0, len(pool) - 1) * pool.shape[1]
-
-
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """One item's keys `[begin, end)`, from inside the kernel. `following` is the next item's."""
+    """One item's keys `[begin, end)`, from inside the kernel.
+
+    Attributes:
+        locate: The page and the offset in it of the item's n-th run of keys.
+        side: Which half of the buffers the item's first block is copied to.
+        run: The keys that one copy moves.
+        following: The stream of this core's next item.
+    """
 
     begin: Array
     end: Array
-    table: Ref
+    locate: Callable[[Array], tuple[Array, Array | int]]
     pools: Sequence[Ref]
     buffers: Sequence[Ref]
     semaphores: Ref
@@ -96,7 +98,8 @@ class Stream:
 
         @pl.loop(0, self._runs(index))
         def _(i: Array) -> None:
-            source = pl.ds(pl.multiple_of(self.table[0, entry + i], self.run), self.run)
+            page, offset = self.locate(entry + i)
+            source = page, pl.ds(offset, self.run)
             target = pl.ds(pl.multiple_of(i * self.run, self.run), self.run)
             for pool, buffer in zip(self.pools, self.buffers, strict=True):
                 pltpu.async_copy(pool.at[source], buffer.at[side, target], self.semaphores.at[side])
@@ -114,30 +117,38 @@ class Stream:
         pl.loop(0, jnp.where(full, 0, runs))(lambda _: wait(self.run))
 
 
+class Gather(NamedTuple):
+    """Makes an item's keys `run` slots from each of its positions, which are multiples of `run`."""
+
+    positions: Int[Array, "requests *items entries"]
+    run: int
+
+
 def stream_call(
     name: str,
     kernel: Callable[..., None],
     *,
     pools: Sequence[Array],
-    table: Int[Array, "requests entries"],
-    run: int,
+    page_table: Int[Array, "requests max_pages"],
     block: int,
     begins: Int[Array, "requests *items"],
     ends: Int[Array, "requests *items"],
     inputs: Sequence[tuple[Array, pl.BlockSpec]],
     outputs: Sequence[tuple[jax.ShapeDtypeStruct, pl.BlockSpec]],
     scratch: Sequence[Any] = (),
+    gather: Gather | None = None,
 ) -> list[Array]:
     """Calls `kernel(stream, *inputs, *outputs, *scratch)` for each item.
 
     Args:
-        table: The slot, counted through the pool, at which each `run` keys of a request begin.
-        run: The keys that one copy moves.
-        block: The keys that a buffer holds, a multiple of `run`.
+        block: The keys that a buffer holds: a whole number of pages, or of gathered runs.
         begins: Where each item's keys begin. The index maps receive an index into this array.
         ends: Where they end, within the table.
+        gather: The keys to stream, if not the request's own in order.
     """
-    items, shape, count = begins.size, begins.shape, len(pools)
+    items, shape = begins.size, begins.shape
+    pages, page_size, _ = pools[0].shape
+    run = gather.run if gather else page_size
     strides = pl.strides_from_shape(shape)
     cores = math.gcd(items, target_device().num_cores or 1)
 
@@ -154,17 +165,34 @@ def stream_call(
 
         return spec.replace(index_map=index_map)
 
-    def body(begins: Ref, ends: Ref, table: Ref, next_table: Ref, *refs: Ref) -> None:
-        *own, buffers, semaphores, side = refs[count:]
-        stream = functools.partial(
-            Stream, pools=refs[:count], buffers=buffers, semaphores=semaphores, side=side, run=run
-        )
-        now, then = (item(pl.program_id(0), pl.program_id(1), ahead) for ahead in (0, 1))
-        following = stream(begins[then], ends[then], next_table)
-        kernel(stream(begins[now], ends[now], table, following=following), *own)
+    def locate(rows: Sequence[Ref], entry: Array) -> tuple[Array, Array | int]:
+        if not gather:
+            return rows[0][0, entry], 0
+        # A page's size is a power of two, and this runs for every key.
+        position = rows[1][0, entry]
+        index, offset = position >> (page_size.bit_length() - 1), position & (page_size - 1)
+        return rows[0][0, index], pl.multiple_of(offset, run)
 
-    # Scalar memory is small, so it holds the table rows of two items and not the whole table.
-    row = pl.BlockSpec((None, 1, table.shape[1]), lambda b, *_: (b, 0, 0), memory_space=pltpu.SMEM)
+    def body(begins: Ref, ends: Ref, rows: Sequence[Sequence[Ref]], pools: Ref, *refs: Ref) -> None:
+        *own, buffers, semaphores, side = refs
+
+        def stream(ahead: int, following: Stream | None = None) -> Stream:
+            index = item(pl.program_id(0), pl.program_id(1), ahead)
+            span = begins[index], ends[index], functools.partial(locate, rows[ahead])
+            return Stream(*span, pools, buffers, semaphores, side, run, following)
+
+        kernel(stream(0, following=stream(1)), *own)
+
+    # Scalar memory is small, so it holds the rows of two items and not the whole tables.
+    def row_of(table: Array, ahead: int) -> pl.BlockSpec:
+        axes = table.ndim - 2
+        block_shape = (*[None] * axes, *table.shape[-2:])
+        spec = pl.BlockSpec(block_shape, lambda *i: (*i[:axes], 0, 0), memory_space=pltpu.SMEM)
+        return on_grid(spec, ahead)
+
+    # An id outside the pool reads some page inside it.
+    tables = [jnp.clip(page_table, 0, pages - 1), *([gather.positions] if gather else [])]
+    tables = [table[..., None, :] for table in tables]
     in_hbm = pl.BlockSpec(memory_space=pl.ANY)
     return chip.launch(
         name,
@@ -172,8 +200,8 @@ def stream_call(
         (cores, items // cores),
         [begins.ravel(), ends.ravel()],
         [
-            *((table[:, None], on_grid(row, ahead)) for ahead in (0, 1)),
-            *((pool.reshape(-1, pool.shape[2]), in_hbm) for pool in pools),
+            ([tables] * 2, [[row_of(table, ahead) for table in tables] for ahead in (0, 1)]),
+            (list(pools), [in_hbm] * len(pools)),
             *((array, on_grid(spec)) for array, spec in inputs),
         ],
         [(shape, on_grid(spec)) for shape, spec in outputs],
