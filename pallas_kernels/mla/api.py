@@ -34,7 +34,7 @@ def paged_mla(
         pool: The cache. A slot is a key, and its first `value_width` columns are the value.
         page_table: Each request's pages, in order.
         key_limits: Where each query's keys end, in any order; 0 for a padding row.
-        scale: Multiplies the scores before the softmax.
+        scale: A positive number that multiplies the scores before the softmax.
         value_width: The rank of the latent.
         key_starts: Where each query's keys begin, for a sliding window. None means 0.
         implementation: None picks the fastest that fits. A named one that cannot run raises.
@@ -46,6 +46,7 @@ def paged_mla(
     choice = mla_implementation(
         q, pool, value_width=value_width, key_starts=key_starts, implementation=implementation
     )
+    chex.assert_scalar_positive(float(scale))
     check_paging(q, page_table, key_limits, key_starts)
     return _KERNELS.get(choice.name, reference).paged_mla(
         q, pool, page_table, key_limits, key_starts, scale=float(scale), value_width=value_width
@@ -62,6 +63,6 @@ def mla_implementation(
 ) -> Choice:
     """Says which back end `paged_mla` runs for these shapes, and why not a faster one."""
     chex.assert_rank([q, pool], [4, 3])
-    chex.assert_axis_dimension(pool, 2, q.shape[3])
+    chex.assert_shape(pool, (None, None, q.shape[3]))
     chex.assert_scalar_in(value_width, 1, q.shape[3])
     return choose(_KERNELS, implementation, q, pool, value_width=value_width, key_starts=key_starts)
