@@ -8,9 +8,9 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import Choice, Implementation, Shaped, choose
 from pallas_kernels.checks import check_paging
-from pallas_kernels.index_scores import reference, tpu
+from pallas_kernels.index_scores import gpu, reference, tpu
 
-_KERNELS: dict[Implementation, ModuleType] = {"mosaic_tpu": tpu}
+_KERNELS: dict[Implementation, ModuleType] = {"mosaic_gpu": gpu, "mosaic_tpu": tpu}
 
 
 def paged_index_scores(
@@ -51,5 +51,5 @@ def index_scores_implementation(
 ) -> Choice:
     """Says which back end `paged_index_scores` runs for these shapes, and why not a faster one."""
     chex.assert_rank([q, pool], [4, 3])
-    chex.assert_axis_dimension(pool, 2, q.shape[3])
+    chex.assert_shape(pool, (None, None, q.shape[3]))
     return choose(_KERNELS, implementation, q, pool)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import Choice, Implementation, Shaped, choose
-from pallas_kernels.sparse_mla import reference, tpu
+from pallas_kernels.sparse_mla import gpu, reference, tpu
 
-_KERNELS: dict[Implementation, ModuleType] = {"mosaic_tpu": tpu}
+_KERNELS: dict[Implementation, ModuleType] = {"mosaic_gpu": gpu, "mosaic_tpu": tpu}
 
 
 def sparse_mla(
@@ -60,7 +60,7 @@ def sparse_mla_implementation(
 ) -> Choice:
     """Says which back end `sparse_mla` runs for these shapes, and why not a faster one."""
     chex.assert_rank([q, pool], [4, 3])
-    chex.assert_axis_dimension(pool, 2, q.shape[3])
+    chex.assert_shape(pool, (None, None, q.shape[3]))
     chex.assert_shape(positions, (*q.shape[:2], None))
     chex.assert_scalar_in(value_width, 1, q.shape[3])
     return choose(_KERNELS, implementation, q, pool, positions, value_width=value_width)

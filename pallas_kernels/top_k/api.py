@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import Choice, Implementation, Shaped, choose
-from pallas_kernels.top_k import reference
+from pallas_kernels.top_k import gpu, reference
 
-_KERNELS: dict[Implementation, ModuleType] = {}
+_KERNELS: dict[Implementation, ModuleType] = {"mosaic_gpu": gpu}
 
 
 def top_k_positions(

@@ -1,5 +1,7 @@
 """Index scores, top-k and sparse MLA: one suite for every back end, against NumPy in float64."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,19 +10,25 @@ import pytest
 import pallas_kernels
 from pallas_kernels import paged_index_scores, sparse_mla, top_k_positions
 from tests.kernels.backends import each_backend
+from tests.kernels.thread_models import modelled_threads
 
 # The back ends that have each operation.
-SCORES = {"xla", "mosaic_tpu"}
-TOP_K = {"xla"}
-ATTENTION = {"xla", "mosaic_tpu"}
+SCORES = {"xla", "mosaic_gpu", "mosaic_tpu"}
+TOP_K = {"xla", "mosaic_gpu"}
+ATTENTION = {"xla", "mosaic_gpu", "mosaic_tpu"}
 
 
-def backends(names, **options):
-    return each_backend(only=lambda backend: backend.implementation in names, **options)
+def backends(names, *, compiled=False, slow=True):
+    """`slow` leaves the GPU interpreter out of the default run."""
+    return each_backend(
+        only=lambda row: row.implementation in names and not (compiled and row.interpreted),
+        slow=lambda row: slow and row.interpreted and row.implementation == "mosaic_gpu",
+    )
 
 
 def run(backend, operation, *args, **kwargs):
-    with backend.context():
+    modelled = backend.interpreted and backend.implementation == "mosaic_gpu"
+    with backend.context(), modelled_threads() if modelled else contextlib.nullcontext():
         result = operation(*args, **kwargs, implementation=backend.implementation)
         return jax.tree.map(np.asarray, result)
 
@@ -103,6 +111,15 @@ def test_top_k_is_exact_and_ties_go_to_the_lower_position(backend, length, k):
     np.testing.assert_array_equal(run(backend, top_k_positions, scores, k), expected)
 
 
+@backends(TOP_K, compiled=True)
+@pytest.mark.parametrize("length", [81_920, 300_001])
+def test_top_k_of_long_rows(backend, length):
+    scores = awkward_scores(length)
+    limits = np.array([length - 3, 16_384, 16_385, *[length] * 7], np.int32)
+    positions = run(backend, top_k_positions, scores, 2048, limits=limits)
+    np.testing.assert_array_equal(positions, best_positions(scores, 2048, limits))
+
+
 @backends(TOP_K)
 @pytest.mark.parametrize("longest", [2304, 2305, 9216])
 def test_top_k_ignores_what_follows_a_limit(backend, longest):
@@ -149,6 +166,13 @@ def test_attention_sees_the_chosen_positions(backend, batch, queries, heads, k):
 
 
 @backends(ATTENTION)
+def test_many_tiles_of_uneven_rows(backend):
+    positions = random_positions(1, 4 if backend.interpreted else 70, 320, 320)
+    positions[:, 1::4, 130:] = -1
+    check_attention(backend, positions, heads=8, pages=5)
+
+
+@backends(ATTENTION, slow=False)
 def test_empty_entries_read_nothing(backend):
     positions = np.full((3, 2, 128), -1)
     positions[0, 0, :3] = 18, 4, 7
