@@ -1,11 +1,13 @@
 """Draft logits against each method's reference, at every depth, through the real paged round."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 from specdec.drafters.base import Drafter
+from specdec.models.view import DenseView
 from specdec.parallel.layout import Layout
 from specdec.params import SamplingParams
 from specdec.prefill import init
@@ -61,3 +63,25 @@ def test_every_depth_of_every_round(name, compilations):
         np.testing.assert_array_equal(info.accepted, accepted)
         anchors += accepted + 1
     assert compilations.count("jit(step)") <= 1
+
+
+@pytest.mark.parametrize("name", loaded.cases(["dspark", "dspark_reduced"], {"dspark"}))
+def test_dspark_confidence(name):
+    target, drafter = loaded.pair(name)
+    arrays = Recording.load(name).arrays
+
+    @jax.jit
+    def confidence(target, drafter, tokens, columns):
+        context, anchor = tokens[:, :-1], tokens[:, -1:]
+        features = target.uncached(context, drafter.taps).features
+        pools = drafter.remember(features, DenseView.over(context.size), ({}, {}))
+
+        def view(causal):
+            return DenseView.over(drafter.config.block_size, start=context.size, causal=causal)
+
+        slots = drafter.denoise(target, anchor, view, pools)[0][0, 0]
+        return drafter.confidence(slots, jnp.append(anchor, drafter.target_ids(columns[:-1])))
+
+    columns = arrays["draft_logits"][-1].argmax(axis=-1)
+    logits = confidence(target, drafter, arrays["tokens"][None], columns)
+    np.testing.assert_allclose(logits, arrays["last_confidence"], rtol=0, atol=1e-4)

@@ -33,10 +33,10 @@ def dflash_logits(root, recording):
 
 
 def speculators_logits(root, recording):
-    from tests.parity.record.redhat_speculators import drafter
+    from tests.parity.record.redhat_speculators import drafter, load
 
     target = common.load_target(recording.facts["target"])
-    draft = drafter(root / recording.name, root / recording.facts["target"])
+    draft = drafter(load(root / recording.name, root / recording.facts["target"]))
     return common.draft_everywhere(target, draft)["draft_logits"]
 
 

@@ -111,13 +111,15 @@ def draft_block(model, tokens, states):
     return torch.stack(logits)
 
 
-def drafter(folder, target_folder):
-    """The drafter saved in `folder`, as `common.draft_everywhere` wants it."""
+def load(folder, target_folder):
     config = SpeculatorModelConfig.from_pretrained(folder)
     config.speculators_config.verifier.name_or_path = str(target_folder)
     config.transformer_layer_config._attn_implementation = "eager"
-    model = SpeculatorModel.from_pretrained(folder, config=config).float().eval()
-    draft = draft_eagle3 if config.speculators_model_type == "eagle3" else draft_block
+    return SpeculatorModel.from_pretrained(folder, config=config).float().eval()
+
+
+def drafter(model):
+    draft = draft_eagle3 if model.config.speculators_model_type == "eagle3" else draft_block
     return torch.compiler.set_stance("force_eager")(lambda *args: draft(model, *args))
 
 
@@ -127,15 +129,21 @@ def record(name, config, target, target_folder):
         "algorithm": config["speculators_model_type"],
         "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": common.DEPTH}],
         "default_proposal_method": "greedy",
-        "verifier": {"name_or_path": "tiny/llama", "architectures": ["LlamaForCausalLM"]},
+        "verifier": {"name_or_path": None, "architectures": ["LlamaForCausalLM"]},
     }
     config = SpeculatorModelConfig.from_dict(config)
     saved = common.saved_form(SpeculatorModel.registered_model_class_from_config(config)(config))
     facts = {"library": common.library("speculators"), "target": TARGET}
     recording = Recording(name, *saved, facts)
     with tempfile.TemporaryDirectory() as folder:
-        draft = drafter(recording.write(folder), target_folder)
-        recording.save(**common.draft_everywhere(target, draft))
+        model = load(recording.write(folder), target_folder)
+    last = {}
+    if getattr(model, "confidence_head", None) is not None:
+        model.confidence_head.register_forward_hook(
+            lambda _, __, out: last.update(last_confidence=out[0, -common.DEPTH :].numpy())
+        )
+    arrays = common.draft_everywhere(target, drafter(model))
+    recording.save(**arrays, **last)
 
 
 if __name__ == "__main__":
