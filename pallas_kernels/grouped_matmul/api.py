@@ -8,9 +8,9 @@ import jax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import Implementation, choose
-from pallas_kernels.grouped_matmul import reference, tpu
+from pallas_kernels.grouped_matmul import gpu, reference, tpu
 
-_KERNELS: dict[Implementation, ModuleType] = {"mosaic_tpu": tpu}
+_KERNELS: dict[Implementation, ModuleType] = {"mosaic_gpu": gpu, "mosaic_tpu": tpu}
 
 
 def grouped_matmul(
