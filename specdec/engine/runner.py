@@ -29,6 +29,17 @@ from specdec.step import Info
 
 _ADMITTED_AT_ONCE = 8
 
+GPU_OPTIONS = {
+    # With its loops and branches inside, a call is one CUDA graph. Otherwise the host waits for
+    # every predicate, which both slows the rounds and keeps it from working ahead.
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+    ),
+    "xla_gpu_graph_min_graph_size": 1,
+    # Merging two projections of one input would copy their weights in every call.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
+
 
 class Call(NamedTuple):
     """A call that may still be running: its seats by row, and its rounds (0 for a prefill)."""
@@ -51,7 +62,9 @@ class Runner:
         # Outputs keep the inputs' shardings, or the second call would compile again.
         state = jax.tree.map(lambda x: x.sharding, self.state)
         updating: Callable = partial(jax.jit, donate_argnums=1)
-        reporting = partial(updating, out_shardings=(state, self._everywhere))
+        tuning = GPU_OPTIONS if home.platform == "gpu" else None
+        outputs = state, self._everywhere
+        reporting = partial(updating, out_shardings=outputs, compiler_options=tuning)
         self._admit = updating(programs.admit, out_shardings=self._everywhere)
         self._prefill = reporting(programs.prefill_chunk, static_argnums=4)
         self._decode = reporting(programs.decode_slots, static_argnums=(4, 5))
