@@ -87,6 +87,6 @@ def read_method(reading: Reading, method: str) -> Any:
         reading.taps = ours.counts("taps", least=-1)
     config = _READERS[method](reading)
     extras = {key: read(ours, key) for key, read in EXTRAS.items() if key in ours}
-    if unknown := [key for key in extras if not hasattr(config, key)]:
-        raise ours.error(f"specdec.{unknown[0]} means nothing to {method}")
+    if foreign := [key for key in extras if not hasattr(config, key)]:
+        raise ours.error(f"specdec.{foreign[0]} means nothing to {method}")
     return replace(config, **extras)
