@@ -73,8 +73,14 @@ class PagePool:
 
     def publish(self, page: int, key: bytes) -> None:
         """Offers a page whose content is final. Nobody writes to it again."""
-        if key not in self._page_of and page not in self._key_of:
-            self._page_of[key], self._key_of[page] = page, key
+        twin = self._page_of.get(key)
+        if twin is not None and twin in self.cached:
+            # The idle twin is nearer to eviction, so the new page takes its place.
+            del self.cached[twin], self._key_of[twin]
+            self.free.append(twin)
+        elif twin is not None:
+            return
+        self._page_of[key], self._key_of[page] = page, key
 
     def forget(self) -> None:
         """Makes nothing reusable."""

@@ -1,0 +1,138 @@
+"""Real models' shapes with RANDOM WEIGHTS, and drafters with FORCED ACCEPTANCE.
+
+A target here always predicts the id after its input: its embedding outweighs what the layers add,
+and its head is that embedding shifted by one. So tokens, and the experts that they pick, vary as in
+real text, while `Forced` knows the right drafts.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from specdec import Committed, Context, Draft, Drafter, Plain
+from specdec.drafters.base import Carry
+from specdec.drafters.dflash import DFlash, DFlashConfig
+from specdec.drafters.eagle3 import Eagle3, Eagle3Config
+from specdec.drafters.head import VocabConfig
+from specdec.drafters.mtp import MTP, MTPConfig
+from specdec.models import config as c
+from specdec.models.transformer import Transformer
+from specdec.models.view import LayerSpec, Pools
+
+
+def _model(family: str, vocab: int, *layers: c.LayerConfig) -> c.ModelConfig:
+    return c.ModelConfig(family=family, vocab_size=vocab, layers=layers, max_length=32_768)
+
+
+_SMOL = c.GQAConfig(heads=9, kv_heads=3, head_dim=64)
+_QWEN = c.GQAConfig(heads=32, kv_heads=8, head_dim=128, qk_norm=True)
+_LITE = c.MLAConfig(heads=16, q_rank=None, kv_rank=512, nope_dim=128, rope_dim=64, value_dim=128)
+_EXPERTS = c.MoEConfig(
+    width=1408,
+    experts=64,
+    experts_per_token=6,
+    shared_experts=2,
+    scoring="softmax",
+    normalize=False,
+)
+MODELS = {
+    "smollm2-135m": _model(
+        "llama", 49_152, *30 * [c.LayerConfig(hidden=576, attention=_SMOL, mlp=c.MLPConfig(width=1536))]
+    ),
+    "qwen3-8b": _model(
+        "qwen3", 151_936, *36 * [c.LayerConfig(hidden=4096, attention=_QWEN, mlp=c.MLPConfig(width=12_288))]
+    ),
+    "deepseek-v2-lite": _model(
+        "deepseek_v2",
+        102_400,
+        c.LayerConfig(hidden=2048, attention=_LITE, mlp=c.MLPConfig(width=10_944)),
+        *26 * [c.LayerConfig(hidden=2048, attention=_LITE, mlp=_EXPERTS)],
+    ),
+}  # fmt: skip
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _normal(seed: int, shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
+    return 0.02 * jax.random.normal(jax.random.key(seed, impl="rbg"), shape, dtype)
+
+
+def _random[M](build: Callable[..., M], config: object) -> M:
+    abstract = jax.eval_shape(lambda: build(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16))
+    leaves, structure = jax.tree.flatten(abstract)
+    weights = [
+        _normal(seed, x.shape, x.dtype) if x.ndim > 1 else jnp.ones(x.shape, x.dtype)
+        for seed, x in enumerate(leaves)
+    ]
+    return jax.tree.unflatten(structure, weights)
+
+
+def random_target(config: c.ModelConfig) -> Transformer:
+    target = _random(Transformer, config)
+    assert target.lm_head is not None
+    target.embed_tokens.weight[...] = 512 * jnp.roll(target.head, -1, axis=0)
+    return target
+
+
+def random_drafter(method: str, target: Transformer) -> Drafter:
+    """The published drafters' shapes: EAGLE-3 with a quarter-size head, DFlash with five layers."""
+    config, depth = target.config, len(target.layers)
+    layer, vocab = config.layers[-1], VocabConfig(size=config.vocab_size)
+    match method:
+        case "eagle3":
+            reduced = VocabConfig(
+                size=vocab.size, draft_size=min(32_000, vocab.size // 4), own_head=True
+            )
+            taps = (2, depth // 2, depth - 3)
+            eagle3 = Eagle3Config(
+                layers=(layer,), vocab=reduced, taps=taps, target_hidden=layer.hidden
+            )
+            return _random(Eagle3, eagle3)
+        case "dflash":
+            dflash = DFlashConfig(
+                layers=5 * (layer,),
+                causal=5 * (False,),
+                vocab=vocab,
+                taps=tuple(range(2, depth, depth // 4 - 1))[:5],
+                target_hidden=layer.hidden,
+                block_size=16,
+                mask_token_id=0,
+            )
+            return _random(DFlash, dflash)
+        case "mtp":
+            return _random(MTP, MTPConfig(layer=layer, vocab=vocab))
+    return Plain()
+
+
+class Forced(Drafter):
+    """Does all of a drafter's work, then drafts the next ids, of which `right` are correct."""
+
+    def __init__(self, inner: Drafter, right: int):
+        self.inner, self.right, self.zero = inner, right, nnx.data(jnp.int32(0))
+        self.taps, self.lookahead = inner.taps, inner.lookahead
+        self.default_draft_tokens = inner.default_draft_tokens
+
+    @property
+    def cache_spec(self) -> tuple[LayerSpec, ...]:
+        return self.inner.cache_spec
+
+    def reach(self, draft_tokens: int) -> int:
+        return self.inner.reach(draft_tokens)
+
+    def init_carry(self, target: Transformer, batch: int) -> Carry:
+        return self.inner.init_carry(target, batch)
+
+    def extend(self, target: Transformer, pools: Pools, rows: Committed) -> tuple[Carry, Pools]:
+        return self.inner.extend(target, pools, rows)
+
+    def propose(
+        self, target: Transformer, pools: Pools, carry: Carry, context: Context
+    ) -> tuple[Draft, Pools]:
+        draft, pools = self.inner.propose(target, pools, carry, context)
+        ahead = jnp.arange(context.draft_tokens)
+        tokens = context.anchor[:, None] + 1 + ahead + 100 * (ahead >= self.right)
+        # The compiler cannot know that this is zero, so it must keep the real drafts.
+        tokens = (tokens + self.zero * draft.tokens) % target.config.vocab_size
+        return draft.replace(tokens=tokens), pools

@@ -1,0 +1,135 @@
+"""`specdec generate` and `specdec bench` on a tiny checkpoint."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from specdec.checkpoints import save_target
+from specdec.cli import main
+from specdec.testing import tiny_target
+from tests.helpers import byte_tokenizer, greedy, prompts_of
+
+TARGET = tiny_target(vocab_size=259, layers=1)
+TEMPLATE = "<s>{% for m in messages %}{{ m.content }}<end>{% endfor %}"
+(LONG,) = prompts_of(70)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "target"
+    save_target(TARGET, folder)
+    byte_tokenizer(TEMPLATE).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def run(folder, tmp_path, capsys):
+    def run(command, *flags, rows=None):
+        if rows is not None:
+            (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+            flags += ("--prompts", str(tmp_path / "prompts.jsonl"))
+        shared = ["--target", str(folder), "--max-new-tokens", "12", "--batch-size", "1"]
+        try:
+            code = main([command, *shared, *flags])
+        except SystemExit as stop:
+            code = stop.code
+        return code, *capsys.readouterr()
+
+    return run
+
+
+def test_json_has_one_object_a_prompt_in_order_for_every_row_form(run):
+    rows = [
+        {"prompt": "hi"},
+        {"messages": [{"role": "user", "content": "hi"}]},
+        {"conversations": [{"from": "human", "value": "hi"}]},
+        {"turns": ["hi", "ignored"]},
+        {"token_ids": LONG},
+        {"token_ids": LONG},
+    ]
+    code, out, err = run("generate", "--json", "--trace", rows=rows)
+    results = [json.loads(line) for line in out.splitlines()]
+    chat = byte_tokenizer().encode("hi<end>")
+    expected = 4 * [greedy(TARGET, chat, 12)] + 2 * [greedy(TARGET, LONG, 12)]
+    assert (code, [result["token_ids"] for result in results]) == (0, expected)
+    assert [result["cached_tokens"] for result in results] == [0] * 5 + [64]
+    assert "drafter: ngram (auto" in err
+    for result in results:
+        assert result["finish_reason"] == "length"
+        assert result["text"] == byte_tokenizer().decode(
+            result["token_ids"], skip_special_tokens=True
+        )
+        assert result["acceptance_length"] == 11 / len(result["trace"])
+        emitted = 1
+        for one in result["trace"]:
+            assert one["emitted"] == emitted
+            assert (
+                one["drafted"][: one["accepted"]]
+                == result["token_ids"][emitted:][: one["accepted"]]
+            )
+            emitted += one["accepted"] + 1
+
+
+def test_one_prompt_is_streamed_and_then_measured(run):
+    code, out, _ = run("generate", "hi")
+    (expected,) = map(json.loads, run("generate", "hi", "--json")[1].splitlines())
+    assert code == 0
+    assert out.startswith(expected["text"] + "\n12 tokens, acceptance length")
+    assert out.endswith("tokens/s\n")
+
+
+def test_a_seed_decides_sampled_output(run):
+    flags = "generate", "hi", "--json", "--temperature", "1", "--top-k", "50", "--top-p", "0.9"
+    first, again, other = (run(*flags, "--seed", seed)[1] for seed in "112")
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("flags", "rows", "cause"),
+    [
+        ([], None, "give a PROMPT"),
+        ([""], None, "the prompt is empty"),
+        (["hi"], [{"prompt": "hi"}], "not both"),
+        (["hi", "--temperature", "-1"], None, "temperature"),
+        (["hi", "--top-k", "many"], None, "--top-k"),
+        (["hi", "--draft-tokens", "0"], None, "draft_tokens"),
+        (["hi", "--drafter", "mtp"], None, "MTP"),
+        (["hi", "--drafter", "./nowhere"], None, "nowhere"),
+        (["hi", "--tree", "2", "4"], None, "a tree needs"),
+        (["hi", "--cp", "0"], None, "at least 1"),
+        (["hi", "--cp", "2", "--cp-interleave", "5"], None, "interleave"),
+        (["--prompts", "./nowhere.jsonl"], None, "nowhere.jsonl"),
+        ([], [{"prompt": "hi"}, {"token_ids": [259]}], "prompt 2 of 2.*token id 259"),
+        ([], [{"token_ids": [1] * 256}], "too long"),
+        ([], [{"prompt": "hi"}, {"question": "hi"}], "line 2"),
+    ],
+)
+def test_bad_input_exits_with_one_message_that_names_the_cause(run, flags, rows, cause):
+    code, out, err = run("generate", *flags, rows=rows)
+    assert code
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert re.search(cause, err)
+
+
+def test_bench_compares_with_plain_decoding(run):
+    rows = [{"token_ids": LONG * 2, "category": "long"}, {"prompt": "hi", "category": "short"}]
+    report = json.loads(run("bench", "--json", rows=rows)[1])
+    results = [json.loads(line) for line in run("generate", "--json", rows=rows)[1].splitlines()]
+    lengths = [result["acceptance_length"] for result in results]
+    assert report["acceptance_by_category"] == dict(zip(["long", "short"], lengths, strict=True))
+    assert report["acceptance_length"] == pytest.approx(22 / sum(11 / n for n in lengths))
+    assert (report["outputs_match"], len(report["acceptance_by_position"])) == (True, 5)
+    rates = [report[run]["tokens"] / report[run]["seconds"] for run in ("speculative", "plain")]
+    assert report["speedup"] == pytest.approx(rates[0] / rates[1])
+    assert "12 of 12" in run("bench")[1]
+
+
+@pytest.mark.slow
+def test_the_command_provides_the_devices_for_its_ranks(folder):
+    command = [sys.executable, "-m", "specdec", "generate", "hi", "--json", "--target", folder]
+    command += ["--max-new-tokens", "12", "--cp", "3", "--cp-interleave", "4", "--tp", "2"]
+    out = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert json.loads(out)["token_ids"] == greedy(TARGET, byte_tokenizer().encode("hi<end>"), 12)

@@ -1,0 +1,87 @@
+"""Trees against a search that runs every path by itself."""
+
+import jax
+import numpy as np
+import pytest
+
+import specdec
+from specdec import Layout, SpecdecError, Tree
+from specdec.metrics import acceptance_length
+from specdec.models.view import DenseView
+from tests.helpers import engine_for, pair, prompts_of
+
+
+@jax.jit
+def logprobs_after(target, drafter, tokens, length, path, depth):
+    """The drafter's next distribution after `depth` tokens of `path`, with no cache or tree."""
+    size = tokens.shape[1]
+    state = drafter.fuse(target.uncached(tokens, drafter.taps).features)
+    following = jax.numpy.roll(tokens, -1, axis=1)
+    for index in range(len(path) + 1):
+        out, _ = drafter.advance(target, state, following, DenseView.over(size), ({},))
+        if index < len(path):
+            state = state.at[0, length + index].set(out[0, length + index - 1])
+            following = following.at[0, length + index].set(path[index])
+    return jax.nn.log_softmax(drafter.logits(target, out[0, length + depth - 1]))
+
+
+def best_paths(target, drafter, history, width, nodes, depth):
+    tokens = np.pad(history, (0, 32 - len(history)))[None]
+    ids = (
+        np.arange(target.config.vocab_size) if drafter.vocab is None else np.asarray(drafter.vocab)
+    )
+    frontier, found = [(0.0, ())], []
+    for level in range(depth):
+        children = []
+        for score, path in frontier:
+            padded = np.array([*path, 0, 0][: depth - 1])
+            scores = np.asarray(
+                logprobs_after(target, drafter, tokens, len(history) - 1, padded, level)
+            )
+            children += [
+                (score + scores[c], (*path, int(ids[c]))) for c in np.argsort(-scores)[:width]
+            ]
+        found += children
+        frontier = sorted(children, reverse=True)[:width]
+    return [path for _, path in sorted(found, reverse=True)[:nodes]]
+
+
+@pytest.mark.parametrize("name", ["eagle3", pytest.param("mtp", marks=pytest.mark.slow)])
+def test_each_round_verifies_the_likeliest_paths_and_keeps_the_longest_right_one(name):
+    target, tree = pair(f"tree-{name}", vocab_size=5)
+    prompts = prompts_of(1, 7, vocab=5)
+    results = engine_for(target, tree).generate(prompts, max_new_tokens=20)
+    for prompt, result in zip(prompts, results, strict=True):
+        for one in result.trace[:-1]:
+            history, rest = (
+                prompt + result.token_ids[: one.emitted],
+                result.token_ids[one.emitted :],
+            )
+            paths = best_paths(target, tree.drafter, history, width=2, nodes=6, depth=3)
+            assert sorted(one.drafted) == sorted(path[-1] for path in paths)
+            right = [len(path) for path in paths if list(path) == rest[: len(path)]]
+            assert one.accepted == max(right, default=0)
+    assert max(one.accepted for result in results for one in result.trace) >= 2
+
+
+def test_a_tree_accepts_more_than_its_chain():
+    target, tree = pair("tree", vocab_size=5)
+    prompts = prompts_of(1, 7, 18, 12, vocab=5)
+
+    def accepted(drafter):
+        results = engine_for(target, drafter).generate(prompts, max_new_tokens=40)
+        return acceptance_length(one for result in results for one in result.trace)
+
+    assert accepted(tree) > 1.15 * accepted(tree.drafter)
+
+
+def test_a_tree_leaves_nothing_staged_in_its_state():
+    target, tree = pair("tree")
+    state = specdec.init(target, tree, prompts_of(3), draft_tokens=2, layout=Layout(page_size=8))
+    after, _ = jax.eval_shape(specdec.step, target, tree, state)
+    assert jax.tree.structure(after) == jax.tree.structure(state)
+
+
+def test_a_block_drafter_cannot_grow_a_tree():
+    with pytest.raises(SpecdecError, match="EAGLE, EAGLE-3 or MTP"):
+        Tree(pair("dflash")[1])

@@ -1,0 +1,242 @@
+"""The engine as a whole: seeds, limits, compilation, memory, interrupts and bad input."""
+
+import re
+import time
+
+import jax
+import numpy as np
+import pytest
+
+from specdec import Engine, SamplingParams, SpecdecError, make_mesh
+from specdec.engine.runner import Runner
+from specdec.testing import checks, tiny_drafter, tiny_target
+from tests.helpers import (
+    ATOL,
+    assert_no_page_is_held,
+    engine_for,
+    greedy,
+    pair,
+    prompts_of,
+    scripted_pair,
+)
+
+TARGET, DRAFTER = pair("eagle")
+PROMPT, *OTHERS = prompts_of(9, 3, 12, 20, 5, 30, 7, 1)
+
+
+@pytest.fixture
+def engine():
+    engine = engine_for(TARGET, DRAFTER, batch_size=8)
+    engine.warm_up()
+    return engine
+
+
+def test_a_seed_gives_the_same_tokens_alone_in_a_crowd_and_admitted_late(engine):
+    loose = SamplingParams(max_new_tokens=16, temperature=1)
+    seeded = SamplingParams(max_new_tokens=16, temperature=1, seed=5)
+    (alone,) = engine.generate([PROMPT], seeded)
+    crowd = engine.generate(
+        [*OTHERS[:5], PROMPT, *OTHERS[5:]], [loose] * 5 + [seeded] + [loose] * 2
+    )
+    early = [engine.submit(prompt, loose) for prompt in OTHERS * 2]
+    engine.step()
+    late = engine.submit(PROMPT, seeded).result()
+    assert alone.token_ids == crowd[5].token_ids == late.token_ids
+    assert alone.token_ids != engine.generate([PROMPT], seeded, seed=6)[0].token_ids
+    assert early[0].result().token_ids != crowd[0].token_ids
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+def test_samples_of_one_prompt_differ_and_share_its_pages(engine, seed):
+    results = engine.generate([OTHERS[2]] * 8, max_new_tokens=8, temperature=1, seed=seed)
+    assert len({tuple(result.token_ids) for result in results}) == 8
+    assert [result.cached_tokens for result in results] == [0] + [16] * 7
+
+
+def test_generation_reaches_the_targets_last_position():
+    # A drafter has no limit of its own to outgrow: its angles come from the true positions.
+    target, drafter = pair("eagle", max_length=128)
+    prompts = prompts_of(30, 33, 126)
+    results = engine_for(target, drafter, max_length=None, draft_tokens=4).generate(prompts)
+    assert [r.token_ids for r in results] == [greedy(target, p, 128 - len(p)) for p in prompts]
+    assert {result.finish_reason for result in results} == {"length"}
+    checks.assert_drafts_match_reference(target, drafter, results, 4, ATOL)
+
+
+@pytest.mark.parametrize(
+    "drafts", [4, *(pytest.param(k, marks=pytest.mark.slow) for k in (1, 15)), 17]
+)
+def test_a_block_never_writes_to_a_shared_page_or_past_its_own(drafts):
+    drafter = tiny_drafter("dflash", TARGET, block_size=max(drafts + 1, 8))
+    engine = engine_for(TARGET, drafter, page_size=16, draft_tokens=drafts, rounds_per_call=1)
+    engine.warm_up(2)
+    (text,) = prompts_of(33)
+    job = engine.submit(text, max_new_tokens=30)
+    engine.step()
+    shared = engine._loop.scheduler.tables[0, 0, 0]
+
+    def page():
+        state = engine._runner.state
+        return [np.asarray(x[shared]) for x in jax.tree.leaves((state.cache, state.draft_cache))]
+
+    before, results = page(), []
+    for length in range(16, 34):
+        results += engine.generate([text[:length]], max_new_tokens=3)
+        assert results[-1].cached_tokens == (length - 1) // 16 * 16
+    np.testing.assert_equal(page(), before)
+    checks.assert_drafts_match_reference(TARGET, drafter, [job.result(), *results], drafts, ATOL)
+
+
+def test_nothing_compiles_after_warm_up(compilations):
+    prompts = prompts_of(1, 5, 17, 40, 33)
+    engine = engine_for(*scripted_pair("eagle", prompts), prefill_tokens=512)
+    engine.warm_up()
+    assert compilations
+    compilations.clear()
+    for count, settings in enumerate(
+        [
+            {},
+            {"temperature": 0.7, "seed": 1},
+            {"temperature": 1, "top_p": 0.9, "top_k": 5, "seed": 2**40},
+            {"frequency_penalty": 1, "repetition_penalty": 1.2},
+            {"min_new_tokens": 3, "stop_token_ids": [1, 2, 3]},
+        ]
+    ):
+        engine.generate(prompts[: count + 1], max_new_tokens=5 + count, **settings)
+    assert compilations == []
+
+
+@pytest.mark.parametrize("name", ["eagle3", "mtp", "dflash", "tree"])
+def test_the_pools_are_updated_in_place(name):
+    engine = engine_for(*pair(name), cache_pages=20_011)
+    runner, slots = engine._runner, np.arange(4, dtype=np.int32)
+    arguments = runner.weights, runner.state, engine._loop.scheduler.tables, slots, 2, False
+    program = runner._decode.lower(*arguments).compile()
+    smallest = min(x.nbytes for x in jax.tree.leaves(runner.state.cache.pools))
+    assert program.memory_analysis().temp_size_in_bytes < smallest / 4
+    assert not re.search(r"\[20011,\S* copy\(", program.as_text())
+
+
+def test_a_rounds_time_does_not_grow_with_the_pool():
+    def seconds(pages):
+        engine, times = Engine(TARGET, DRAFTER, cache_pages=pages, page_size=8, max_length=64), []
+        for _ in range(4):
+            start = time.process_time()
+            engine.generate([PROMPT], max_new_tokens=40)
+            times.append(time.process_time() - start)
+        return min(times)
+
+    assert seconds(50_000) < 2 * seconds(50)
+
+
+def test_prefill_memory_does_not_depend_on_the_prompts_length():
+    def scratch(max_length):
+        engine = Engine(tiny_target(max_length=max_length), cache_pages=8, batch_size=1)
+        runner, sent = engine._runner, []
+        lower, runner._prefill = runner._prefill.lower, lambda *a: (sent.append(a), (None, None))[1]
+        runner.prefill([], engine._loop.scheduler.tables)
+        return lower(*sent[0]).compile().memory_analysis().temp_size_in_bytes
+
+    # All that grows is a few copies of the tokens themselves.
+    assert scratch(65_536) - scratch(1024) < 65_536 * 4 * 6
+
+
+@pytest.mark.parametrize("mesh", [None, {"cp": 2, "tp": 2}, {"dp": 2}])
+@pytest.mark.parametrize("layout", ["shared", "separate"])
+def test_allocated_bytes_fill_the_budget_and_stay_within_it(layout, mesh):
+    budget, mesh = 300_000, mesh and make_mesh(**mesh)
+    engine = Engine(
+        TARGET, DRAFTER, memory_budget=budget, draft_cache=layout, page_size=4, mesh=mesh
+    )
+    used = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(engine._runner.state))
+    page = 4 * 3 * 2 * 24 * 4  # tokens, layers with the drafter's, keys and values, width, bytes
+    assert budget - page < used <= budget
+
+
+@pytest.mark.parametrize("moment", ["before a call", "after a call took the state"])
+def test_an_interrupt_leaves_the_engine_usable(engine, monkeypatch, moment):
+    decode, calls = Runner.decode, []
+
+    def interrupted(self, *args, **kwargs):
+        calls.append(None)
+        if len(calls) < 3:
+            return decode(self, *args, **kwargs)
+        if moment != "before a call":
+            donated = self.state
+            decode(self, *args, **kwargs)
+            self.state = donated
+        raise KeyboardInterrupt
+
+    bystander = engine.submit(OTHERS[0], max_new_tokens=40)
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "decode", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate([PROMPT, *OTHERS], max_new_tokens=30)
+    assert bystander.result().finish_reason == "cancelled"
+    assert engine.generate([PROMPT], max_new_tokens=9)[0].token_ids == greedy(TARGET, PROMPT, 9)
+    assert_no_page_is_held(engine)
+
+
+def test_a_cancelled_requests_late_result_never_reaches_the_slots_next_occupant(engine):
+    first = engine.submit(OTHERS[2], max_new_tokens=40)
+    engine.step()
+    engine.step()
+    first.cancel()
+    kept = first.token_ids
+    assert engine.submit(PROMPT, max_new_tokens=9).result().token_ids == greedy(TARGET, PROMPT, 9)
+    assert (first.result().token_ids, first.result().finish_reason) == (kept, "cancelled")
+
+
+@pytest.mark.parametrize(
+    ("prompts", "settings", "cause"),
+    [
+        ([PROMPT, []], {}, "prompt 2 of 2: the prompt is empty"),
+        ([[1, 67]], {}, "token id 67, outside the vocabulary"),
+        ([[-1]], {}, "token id -1"),
+        ([[1.5]], {}, "whole-number"),
+        ([[1] * 64], {}, "too long"),
+        ([None], {}, "token ids"),
+        (["text"], {}, "no tokenizer"),
+        ([PROMPT], {"stop": "x"}, "need a tokenizer"),
+        ([PROMPT], {"stop_token_ids": [99]}, "stop_token_ids has token id 99"),
+        ([PROMPT], {"temperature": -1}, "temperature"),
+        ([PROMPT], {"temperature": float("nan")}, "temperature"),
+        ([PROMPT], {"top_p": 0}, "top_p"),
+        ([PROMPT], {"top_k": -2}, "top_k"),
+        ([PROMPT], {"max_new_tokens": 0}, "max_new_tokens"),
+        ([PROMPT], {"repetition_penalty": 0}, "repetition_penalty"),
+        ([PROMPT], {"max_new_tokens": 50}, "can never fit"),
+    ],
+)
+def test_bad_requests_are_refused_before_anything_runs(compilations, prompts, settings, cause):
+    engine = engine_for(TARGET, DRAFTER, cache_pages=4)
+    compilations.clear()
+    with pytest.raises(SpecdecError, match=cause):
+        engine.generate(prompts, **{"max_new_tokens": 4} | settings)
+    assert compilations == []
+    assert not engine.step()
+    assert engine.generate([PROMPT], max_new_tokens=4)[0].token_ids == greedy(TARGET, PROMPT, 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"draft_tokens": 0}, "draft_tokens"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"max_length": 257}, "limit is 256"),
+        ({"memory_budget": 1000}, "holds no page"),
+        ({"page_size": 8, "cp_interleave": 3}, "interleave must divide"),
+        ({"draft_cache": "private"}, "draft_cache"),
+        ({"implementation": "mosaic_gpu"}, "needs a Hopper GPU"),
+        ({"drafter": tiny_drafter("dflash", TARGET), "draft_tokens": 6}, "at most 5"),
+        ({"drafter": tiny_drafter("eagle", tiny_target(vocab_size=9))}, "another target"),
+        ({"drafter": tiny_drafter("eagle3", tiny_target(layers=3))}, "another target"),
+    ],
+)
+def test_bad_options_are_refused(options, cause):
+    with pytest.raises(SpecdecError, match=cause):
+        Engine(TARGET, **{"drafter": DRAFTER} | options)
+
+
+def test_the_report_says_which_back_end_runs_and_why(engine):
+    assert re.search(r"gqa: xla \(.*needs a Hopper GPU", engine.report())

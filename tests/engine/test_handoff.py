@@ -1,0 +1,89 @@
+import dataclasses
+from pathlib import Path
+
+import jax.numpy as jnp
+import pytest
+
+from specdec import Handoff, SpecdecError
+from specdec.engine import handoff as format_
+from tests.helpers import assert_no_page_is_held, assert_same, engine_for, greedy, pair, prompts_of
+
+MODELS = pair("eagle3")
+(PROMPT,) = prompts_of(17)
+VERSION_1 = Path(__file__).with_name("handoff-v1.safetensors")
+
+
+@pytest.fixture
+def engine():
+    return engine_for(*MODELS)
+
+
+def test_sampling_settings_and_random_state_travel(engine):
+    settings = {"max_new_tokens": 12, "temperature": 0.8, "top_k": 9, "frequency_penalty": 0.5}
+    handoff = Handoff.from_bytes(engine_for(*MODELS, seed=4).prefill(PROMPT, **settings).to_bytes())
+    assert_same(
+        engine.generate([handoff]), engine_for(*MODELS, seed=4).generate([PROMPT], **settings)
+    )
+
+
+def test_a_request_that_ends_on_its_first_token_needs_no_decoding(engine):
+    first = greedy(MODELS[0], PROMPT, 1)
+    (result,) = engine.generate([engine.prefill(PROMPT, stop_token_ids=first)])
+    assert (result.token_ids, result.finish_reason) == (first, "stop")
+    assert_no_page_is_held(engine)
+
+
+def test_a_hand_off_can_be_retried(engine):
+    handoff = engine.prefill(PROMPT, max_new_tokens=20)
+    job = engine.submit(handoff)
+    engine.step()
+    job.cancel()
+    expected = engine_for(*MODELS).generate([PROMPT], max_new_tokens=20)
+    assert_same(engine.generate([handoff]), expected)
+
+
+def test_bfloat16_survives_as_bytes(engine):
+    handoff = engine.prefill(PROMPT)
+    narrow = {name: x.astype(jnp.bfloat16) for name, x in handoff.entries.items()}
+    back = Handoff.from_bytes(dataclasses.replace(handoff, entries=narrow).to_bytes())
+    for name, x in narrow.items():
+        assert back.entries[name].dtype == jnp.bfloat16
+        assert (back.entries[name] == x).all()
+
+
+def test_a_stored_hand_off_of_format_version_1_still_decodes(engine):
+    """The file is `engine.prefill(PROMPT, max_new_tokens=12).to_bytes()`. Never write it again."""
+    stored = Handoff.from_bytes(VERSION_1.read_bytes())
+    assert_same(engine.generate([stored]), engine.generate([PROMPT], max_new_tokens=12))
+
+
+def test_damaged_bytes_are_refused_with_the_reason(engine, monkeypatch):
+    handoff = engine.prefill(PROMPT)
+    data = handoff.to_bytes()
+    flipped = data[:-900] + bytes([data[-900] ^ 1]) + data[-899:]
+    with monkeypatch.context() as patch:
+        patch.setattr(format_, "FORMAT_VERSION", 99)
+        newer = handoff.to_bytes()
+    for damaged, cause in [
+        (b"", "truncated"),
+        (data[:-1], "truncated"),
+        (data[:20], "truncated"),
+        (flipped, "checksum"),
+        (newer, "format version 99"),
+    ]:
+        with pytest.raises(SpecdecError, match=cause):
+            Handoff.from_bytes(damaged)
+
+
+@pytest.mark.parametrize("other", [pair("eagle3", seed=9), (MODELS[0], None)])
+def test_a_hand_off_from_other_weights_is_refused_and_costs_no_pages(engine, other):
+    stranger = engine_for(*other)
+    with pytest.raises(SpecdecError, match="another model or other weights"):
+        stranger.submit(engine.prefill(PROMPT))
+    assert_no_page_is_held(stranger)
+    assert not stranger.step()
+
+
+def test_settings_cannot_be_changed_on_the_way(engine):
+    with pytest.raises(SpecdecError, match="its own settings"):
+        engine.generate([engine.prefill(PROMPT)], temperature=1)

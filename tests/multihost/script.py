@@ -1,0 +1,49 @@
+"""What every process runs: `script.py FOLDER [ADDRESS PROCESS]`. It prints one line of JSON."""
+
+import json
+import sys
+
+import jax
+import numpy as np
+
+import specdec
+from specdec import train
+
+
+def generate(folder, **axes):
+    mesh = specdec.make_mesh(**axes) if jax.process_count() > 1 else None
+    options = {"page_size": 4, "batch_size": 4, "draft_tokens": 2, "prefill_tokens": 8}
+    engine = specdec.Engine.from_pretrained(folder, "mtp", mesh=mesh, **options)
+    # Rows end at different times, and the last request leaves one data shard empty.
+    params = [specdec.SamplingParams(max_new_tokens=n, temperature=n % 2) for n in (3, 12, 7)]
+    results = engine.generate([[1, 2, 3, 4, 5, 0, 1, 2, 3], [2], [4, 4, 1]], params)
+    results += engine.generate([[5, 1]], max_new_tokens=6)
+    weight = engine.target.layers[0].mlp.up_proj.weight[...]
+    held = {str(shard.index): shard.data.size for shard in weight.addressable_shards}
+    rounds = [[r.token_ids, [[one.drafted, one.accepted] for one in r.trace]] for r in results]
+    return {"results": rounds, "share": sum(held.values()) / weight.size}
+
+
+def fit(folder):
+    rows = np.random.default_rng(0).integers(0, 6, (16, 20))
+    examples = [train.Example.of(row[:4], row[4:]) for row in rows]
+    recipe = train.Recipe(method="mtp", steps=4, batch_size=4, length=32, draft_tokens=2)
+    drafter, reports = train.fit(specdec.load_target(folder), examples, recipe, held_back=0)
+    weights = np.concatenate([np.ravel(x)[:8] for x in jax.tree.leaves(drafter)])
+    return {"loss": reports[-1].loss, "weights": weights.tolist()}
+
+
+if __name__ == "__main__":
+    folder, *cluster = sys.argv[1:]
+    jax.config.update("jax_num_cpu_devices", 2 if cluster else 1)
+    if cluster:
+        jax.distributed.initialize(
+            cluster[0],
+            num_processes=2,
+            process_id=int(cluster[1]),
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=cluster[0],
+        )
+    # Across the processes run first the requests, then the positions, then the weights.
+    meshes = [{"dp": 2, "cp": 2}, {"cp": 2, "tp": 2}, {"tp": 4}] if cluster else [{}]
+    print(json.dumps({"runs": [generate(folder, **axes) for axes in meshes], "fit": fit(folder)}))

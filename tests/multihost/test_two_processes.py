@@ -1,0 +1,44 @@
+"""Two real `jax.distributed` processes on loopback, against one."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from specdec.checkpoints import save_target
+from tests.helpers import pair
+
+SCRIPT = Path(__file__).with_name("script.py")
+
+
+def run_together(*argument_lists):
+    command = [sys.executable, SCRIPT]
+    pipes = {"stdout": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen(command + arguments, **pipes) for arguments in argument_lists]
+    try:
+        outputs = [process.communicate(timeout=900)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * len(processes)
+    return [json.loads(output.splitlines()[-1]) for output in outputs]
+
+
+@pytest.mark.slow
+def test_both_processes_generate_and_train_as_one_does(tmp_path):
+    target, mtp = pair("mtp", vocab_size=6)
+    save_target(target, tmp_path / "target", mtp=mtp)
+    folder = str(tmp_path / "target")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+
+    (alone,) = run_together([folder])
+    for found in run_together([folder, address, "0"], [folder, address, "1"]):
+        assert [run["results"] for run in found["runs"]] == [alone["runs"][0]["results"]] * 3
+        assert [run["share"] for run in found["runs"]] == [1, 1, 0.5]
+        assert found["fit"]["loss"] == pytest.approx(alone["fit"]["loss"], rel=1e-4)
+        assert found["fit"]["weights"] == pytest.approx(alone["fit"]["weights"], abs=1e-4)

@@ -1,0 +1,83 @@
+"""On any mesh, output, draft logits and acceptance are one device's."""
+
+import functools
+import itertools
+
+import jax
+import pytest
+
+from specdec import SpecdecError, make_mesh
+from tests.helpers import accepted_counts, assert_same, engine_for, pair, prompts_of, scripted_pair
+
+# Three requests in four slots leave a padded row, and the first is shorter than the rank count.
+PROMPTS = prompts_of(1, 6, 35)
+DRAFTERS = ["eagle", "eagle3", "mtp", "dflash", "ngram"]
+OTHERS = ["eagle3-mla", "dspark", "model", "tree", "tree-mtp"]
+QUICK = [("eagle", 2, 1), ("mtp", 3, 4), ("dflash", 4, 8), ("tree", 2, 4)]
+LAYOUTS = [*itertools.product(DRAFTERS, [2, 3, 4], [1, 4, 8])]
+LAYOUTS += [(name, *layout) for name in OTHERS for layout in [(2, 4), (3, 8), (4, 1)]]
+
+
+def slow_unless(quick, cases):
+    return [pytest.param(*c, marks=() if c in quick else pytest.mark.slow) for c in cases]
+
+
+@functools.cache
+def on_one_device(name):
+    models = scripted_pair(name, PROMPTS)
+    results = engine_for(*models).generate(PROMPTS, max_new_tokens=20)
+    assert name in ("ngram", "tree", "tree-mtp") or accepted_counts(results) == {0, 1, 2, 3}
+    return models, results
+
+
+def assert_equals_one_device(name, **options):
+    models, expected = on_one_device(name)
+    engine = engine_for(*models, **options)
+    assert_same(engine.generate(PROMPTS, max_new_tokens=20), expected)
+    return engine
+
+
+@pytest.mark.parametrize(("name", "ranks", "interleave"), slow_unless(QUICK, LAYOUTS))
+def test_context_parallelism(name, ranks, interleave):
+    split = {1: "round_robin", 4: "zigzag", 8: "zigzag" if ranks > 2 else None}[interleave]
+    mesh = make_mesh(cp=ranks)
+    assert_equals_one_device(name, mesh=mesh, cp_interleave=interleave, prefill_split=split)
+
+
+@pytest.mark.parametrize(("name",), slow_unless([("eagle3",)], [(n,) for n in DRAFTERS + OTHERS]))  # noqa: PT006
+def test_tensor_with_context_parallelism(name):
+    engine = assert_equals_one_device(name, mesh=make_mesh(cp=2, tp=2))
+    for weight in (engine.target.layers[0].self_attn.o_proj, engine.target.layers[0].mlp.up_proj):
+        assert weight.weight[...].addressable_shards[0].data.size == weight.weight.size // 2
+
+
+def test_data_tensor_and_context_parallelism_in_a_mesh_of_the_callers():
+    mesh = jax.make_mesh((2, 2, 2), ("tp", "dp", "cp"))
+    engine = assert_equals_one_device("mtp", mesh=mesh)
+    experts = engine.target.layers[1].mlp.experts.up_proj[...]
+    assert experts.addressable_shards[0].data.size == experts.size // 2
+
+    _, expected = on_one_device("mtp")
+    handoffs = [engine.prefill(prompt, max_new_tokens=20) for prompt in PROMPTS]
+    assert_same(engine.generate(handoffs), expected)
+
+
+def test_heads_that_do_not_divide_are_replicated():
+    assert_equals_one_device("eagle", mesh=make_mesh(tp=4))  # two KV heads
+
+
+def test_sampling_does_not_depend_on_the_mesh():
+    models, settings = (
+        pair("eagle"),
+        {"max_new_tokens": 16, "temperature": 1, "top_p": 0.9, "seed": 3},
+    )
+    expected = engine_for(*models).generate(PROMPTS, **settings)
+    found = engine_for(*models, mesh=make_mesh(dp=2, cp=2)).generate(PROMPTS, **settings)
+    assert_same(found, expected)
+
+
+def test_a_mesh_that_cannot_be_is_refused():
+    with pytest.raises(SpecdecError, match="needs 16 devices"):
+        make_mesh(cp=4, tp=4)
+    with pytest.raises(SpecdecError, match="mesh axes"):
+        engine_for(*on_one_device("eagle")[0], mesh=jax.make_mesh((2,), ("model",)))

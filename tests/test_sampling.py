@@ -1,0 +1,187 @@
+"""Sampled output has the target's distribution, whatever the drafter does."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import specdec
+from specdec import Draft, Layout, SamplingParams
+from specdec.drafters.eagle import Eagle
+from specdec.sampling import Purpose, choose_draft, draw, warp
+from specdec.settings import Settings
+from specdec.testing import tiny_target
+from specdec.verify import verify
+from tests.helpers import PAIRS, pair
+
+DRAWS = 100_000
+CONFIG = tiny_target(vocab_size=131, layers=1).config
+
+
+def settings_for(count, **params):
+    row = Settings.of([0], SamplingParams(**{"temperature": 1} | params), CONFIG, 256)
+    rows = jax.tree.map(lambda x: np.broadcast_to(x, (count, *x.shape)), row)
+    return rows.replace(key=np.random.default_rng(0).integers(2**32, size=(count, 2), dtype="u4"))
+
+
+@jax.jit
+def speculate(target, draft, settings, greedy_draft=False, vocab=None):
+    """One draft from the logits `draft`, verified against the logits `target`."""
+    count = len(settings.key)
+    lengths, tokens = jnp.zeros(count, jnp.int32), jnp.zeros((count, 4), jnp.int32)
+    rows = jnp.broadcast_to(draft, (count, 1, draft.shape[-1]))
+    columns, logits = choose_draft(rows, settings, lengths[:, None] + 1)
+    if greedy_draft is None:
+        columns, logits = rows.argmax(axis=-1), None
+    ids = columns if vocab is None else vocab[columns]
+    proposal = Draft(ids, jnp.ones((count, 1), bool), logits, vocab)
+    target = jnp.broadcast_to(target, (count, 2, target.shape[-1])).astype(jnp.float32)
+    return verify(target, proposal, settings, tokens, lengths, depth=1), ids
+
+
+def assert_frequencies(tokens, p):
+    p, counts = np.asarray(p, float), np.bincount(np.ravel(tokens), minlength=len(p))
+    assert len(counts) == len(p)
+    assert not counts[p == 0].any()
+    assert stats.chisquare(counts[p > 0], p[p > 0] / p.sum() * counts.sum()).pvalue > 1e-3
+
+
+def processed(p, temperature=1, top_k=None, top_p=1):
+    """The definition of the settings, by sorting."""
+    p = np.asarray(p, np.float64) ** (1 / temperature)
+    if top_k:
+        p = np.where(p >= np.sort(p)[-top_k], p, 0)
+    order = np.argsort(-p)
+    needed = np.searchsorted(np.cumsum(p[order]) / p.sum(), top_p - 1e-9)
+    p = np.where(p >= p[order[needed]], p, 0)
+    return p / p.sum()
+
+
+def test_a_greedy_draft_is_not_checked_against_its_softmax():
+    p, q = np.log([0.5, 0.3, 0.2]), np.log([0.4, 0.35, 0.25])
+    verdict, _ = speculate(p, q, settings_for(DRAWS), greedy_draft=None)
+    assert_frequencies(verdict.tokens[:, 0], np.exp(p))
+    assert verdict.accepted.mean() == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    "params", [{"top_k": 2}, {"top_p": 0.7}, {"temperature": 0.5}, {"top_k": 2, "top_p": 0.7}]
+)
+def test_drafts_are_checked_against_what_they_were_drawn_from(params, dtype):
+    p, q = (jnp.log(jnp.array(x, dtype)) for x in ([0.2, 0.6, 0.1, 0.1], [0.3, 0.3, 0.2, 0.2]))
+    verdict, _ = speculate(p, q, settings_for(DRAWS, **params))
+    expected = processed(np.exp(np.asarray(p, float)), **params)
+    if np.count_nonzero(expected) > 1:
+        assert_frequencies(verdict.tokens[:, 0], expected)
+    else:
+        assert (verdict.tokens[:, 0] == expected.argmax()).all()
+
+
+def test_the_draft_and_the_correction_do_not_share_noise():
+    p, q = np.log([0.1, 0.5, 0.4]), np.log([0.6, 0.35, 0.05])
+    verdict, _ = speculate(p, q, settings_for(DRAWS))
+    assert_frequencies(verdict.tokens[:, 0], np.exp(p))
+    assert verdict.accepted.mean() == pytest.approx(0.1 + 0.35 + 0.05, abs=0.01)
+
+
+def test_a_token_outside_the_drafters_vocabulary_keeps_its_rate():
+    p = np.array([2, 1, 1, 1, 1, 2, 1, 9, 1, 1]) / 20
+    verdict, drafted = speculate(
+        np.log(p), np.zeros(3), settings_for(DRAWS), vocab=jnp.array([0, 5, 9])
+    )
+    assert np.unique(drafted).tolist() == [0, 5, 9]
+    assert_frequencies(verdict.tokens[:, 0], p)
+
+
+@pytest.mark.parametrize("greedy_draft", [False, None])
+def test_every_way_to_turn_top_k_off_samples_the_whole_distribution(greedy_draft):
+    p = np.random.default_rng(0).dirichlet(np.full(131, 5))
+    kinds = [{"temperature": 0}, *({"top_k": k} for k in (None, 0, -1, 131, 132))]
+    rows = [settings_for(4000, **kind) for kind in kinds]
+    settings = jax.tree.map(lambda *x: np.concatenate(x), *rows)
+    verdict, _ = speculate(np.log(p), np.log(p[::-1]), settings, greedy_draft)
+    first, *others = verdict.tokens[:, 0].reshape(len(kinds), -1)
+    assert (first == p.argmax()).all()
+    for tokens in others:
+        assert_frequencies(tokens, p)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_cut_offs_equal_those_found_by_sorting(seed):
+    rng = np.random.default_rng(seed)
+    logits = rng.normal(size=131).astype(np.float32).round(1 + seed) * 3  # with ties, at first
+    for _ in range(8):
+        params = {"top_k": int(rng.integers(60)), "top_p": rng.uniform(0.05, 0.99)}
+        params["temperature"] = rng.choice([0.5, 1, 2])
+        warped = jax.jit(warp)(logits[None, None], settings_for(1, **params))
+        expected = processed(np.exp(logits.astype(float)), **params)
+        np.testing.assert_allclose(jax.nn.softmax(warped)[0, 0], expected, atol=1e-5)
+
+
+def test_a_tiny_temperature_is_greedy_and_not_nan():
+    settings, logits = settings_for(50, temperature=1e-30), jnp.array([[[1.0, 30.0, 29.9]]] * 50)
+    tokens = draw(warp(logits, settings), settings, jnp.ones((50, 1), int), Purpose.CORRECT)
+    assert (tokens == 1).all()
+
+
+def test_tokens_stay_in_the_support_and_nan_is_flagged():
+    p = np.zeros(131)
+    p[:3] = 0.5, 0.3, 0.2
+    with np.errstate(divide="ignore"):
+        logits = np.log(p)
+    assert_frequencies(speculate(logits, np.zeros(131), settings_for(9000))[0].tokens[:, 0], p)
+
+    same, _ = speculate(logits, logits, settings_for(9000))
+    assert (same.accepted == 1).all()
+    assert_frequencies(same.tokens, p)
+
+    rows = np.tile(logits, (4, 2, 1))
+    clean, _ = speculate(rows, logits, settings_for(4))
+    rows[2] = np.nan
+    spoiled, _ = speculate(rows, logits, settings_for(4))
+    assert spoiled.sound[:, 0].tolist() == [True, True, False, True]
+    np.testing.assert_array_equal(np.delete(spoiled.tokens, 2, 0), np.delete(clean.tokens, 2, 0))
+
+
+def joint_p_value(target, drafter, **params):
+    """Tests the three tokens after the first, which is where the rounds begin."""
+    prompt, vocab, count = [0, 1, 2, 0, 1], target.config.vocab_size, 4000
+    settings = SamplingParams(max_new_tokens=4, seed=0, **params)
+    prompts, layout = [prompt] * count, Layout(page_size=4)
+    state = specdec.init(target, drafter, prompts, settings, draft_tokens=2, layout=layout)
+    state, log = jax.jit(specdec.decode, static_argnums=3)(target, drafter, state, 3)
+    assert set(np.unique(log.accepted[0])) == {0, 1, 2}
+
+    texts = np.array([prompt + list(t) for t in itertools.product(range(vocab), repeat=4)])
+    logits = jax.jit(lambda model: model.logits(model.uncached(texts).hidden))(target)
+    p = np.apply_along_axis(processed, -1, np.exp(np.asarray(logits[:, 4:8], float)), **params)
+    joint = np.take_along_axis(p, texts[:, 5:, None], -1).prod(axis=(1, 2))
+    expected = count * joint.reshape(vocab, -1).sum(axis=0)
+    codes = np.ravel_multi_index(np.asarray(state.requests.tokens[:, 6:9]).T, (vocab,) * 3)
+    found = np.bincount(codes, minlength=vocab**3)
+    if found[expected == 0].any():
+        return 0.0
+    bins = np.where(expected < 10, expected.argmax(), np.arange(len(found)))  # rare ones are pooled
+    found, expected = np.bincount(bins, found), np.bincount(bins, expected)
+    return stats.chisquare(found[expected > 0], expected[expected > 0]).pvalue
+
+
+@pytest.mark.parametrize("name", [*PAIRS, "tree"])
+def test_three_sampled_tokens_have_the_targets_joint_distribution(name):
+    assert joint_p_value(*pair(name, vocab_size=5), temperature=1.5, top_k=4, top_p=0.95) > 1e-3
+
+
+def test_the_joint_test_fails_a_biased_sampler(monkeypatch):
+    honest = Eagle.choose
+
+    def argmax_reported_as_a_draw(self, context, logits, index):
+        return logits.argmax(axis=-1), honest(self, context, logits, index)[1]
+
+    monkeypatch.setattr(Eagle, "choose", argmax_reported_as_a_draw)
+    jax.clear_caches()
+    biased = joint_p_value(*pair("eagle", vocab_size=5), temperature=1.5, top_k=4, top_p=0.95)
+    assert biased < 1e-9

@@ -1,0 +1,53 @@
+"""The checks that users get pass a sound drafter, and catch the faults that they are for."""
+
+import importlib
+
+import jax
+import pytest
+
+from specdec.drafters.eagle import Eagle
+from specdec.testing import assert_lossless, check_drafter, tiny_drafter, tiny_target
+from specdec.testing.tiny import randomized
+from tests.helpers import engine_for, prompts_of
+
+TARGET = tiny_target(layers=1, vocab_size=7)
+SOUND = tiny_drafter("eagle", TARGET)
+
+
+class Stale(Eagle):
+    """Keeps the entries that it made from its own guesses."""
+
+    def extend(self, target, pools, rows):
+        carry, written = super().extend(target, pools, rows)
+        return carry, pools if rows.tokens.shape[1] == 3 else written
+
+
+class Shortsighted(Eagle):
+    lookahead = 0
+
+
+def test_a_sound_drafter_passes():
+    check_drafter(TARGET, SOUND, draft_tokens=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "cause"), [(Stale, "cache-free"), (Shortsighted, "prompt 2")])
+def test_a_fault_that_leaves_the_output_right_is_caught(kind, cause):
+    drafter = randomized(lambda rngs: kind(SOUND.config, rngs=rngs))
+    with pytest.raises(AssertionError, match=cause):
+        check_drafter(TARGET, drafter, draft_tokens=2)
+
+
+@pytest.mark.slow
+def test_a_divergence_is_reported_with_its_place_and_margin(monkeypatch):
+    module = importlib.import_module("specdec.step")
+    verify = module.verify
+
+    def credulous(logits, draft, *rest):
+        favoured = jax.nn.one_hot(draft.tokens, logits.shape[-1])
+        return verify(logits.at[:, :-1].add(1e3 * favoured), draft, *rest)
+
+    monkeypatch.setattr(module, "verify", credulous)
+    jax.clear_caches()
+    with pytest.raises(AssertionError, match=r"prompt 0 diverges at output token \d.*margin.* \d"):
+        assert_lossless(engine_for(TARGET, SOUND), prompts_of(5, vocab=7))
