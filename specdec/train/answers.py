@@ -9,14 +9,13 @@ from pathlib import Path
 import filelock
 import jax
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
 from specdec.engine import Engine
 from specdec.engine.text import Tokenizer
 from specdec.models.transformer import Transformer
 from specdec.params import SamplingParams
 from specdec.train.batches import Example
+from specdec.train.progress import with_bar
 from specdec.train.self_prompts import write_prompts
 
 SHARD = 4096
@@ -79,11 +78,10 @@ class Answers:
         self._folder.mkdir(parents=True, exist_ok=True)
         settings = digest(identify(self._target), self._length, self._max_new_tokens, self._seed)
         paths = {self._folder / f"{settings}-{name}.npz": write for name, write in shards.items()}
-        console = Console(stderr=True)
         # First the shards that nobody else is at; then wait for theirs, or redo them if they died.
         for patience in (0, -1):
             missing = [path for path in paths if not path.exists()]
-            for path in track(missing, "Answering", console=console, transient=True):
+            for path in with_bar(missing, "Answering", len(paths), len(paths) - len(missing)):
                 try:
                     with filelock.FileLock(path.with_suffix(".lock"), timeout=patience):
                         if not path.exists():

@@ -27,8 +27,7 @@ def new_drafter(
 ) -> NeuralDrafter:
     """An untrained drafter that borrows the target's embedding and head.
 
-    The examples decide a reduced vocabulary, their most frequent supervised tokens, and a block's
-    mask token, their rarest one.
+    A reduced vocabulary holds the examples' most frequent supervised tokens.
     """
     recipe, model = recipe or Recipe(), target.config
     size, depth = model.vocab_size, len(model.layers)
@@ -55,7 +54,7 @@ def new_drafter(
     else:
         layers = (_layer(model, recipe, qk_norm=True),) * (recipe.layers or 3)
         block = tapped | {"layers": layers, "causal": (False,) * len(layers)}
-        block["mask_token_id"] = int(ranked[-1])
+        block["mask_token_id"] = size - 1  # a reserved or a very rare token
         if recipe.method == "dflash":
             build = partial(DFlash, DFlashConfig(block_size=recipe.drafts + 1, **block))
         else:

@@ -18,7 +18,7 @@ type States = Float[Array, "batch anchors drafts hidden"]
 
 
 def run_target(target: Transformer, batch: Batch, taps: tuple[int, ...]) -> Output:
-    view, pools = PackedView.of(batch, frozen=True), tuple({} for _ in target.layers)
+    view, pools = PackedView.of(batch), tuple({} for _ in target.layers)
     return jax.lax.stop_gradient(target(jnp.asarray(batch.tokens), view, pools, taps)[0])
 
 

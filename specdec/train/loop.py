@@ -11,8 +11,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from rich.console import Console
-from rich.progress import track
 
 from specdec.drafters.dflash import DFlash
 from specdec.drafters.dspark import DSpark
@@ -27,6 +25,7 @@ from specdec.train.answers import digest, identify
 from specdec.train.batches import Example, batches
 from specdec.train.drafters import new_drafter
 from specdec.train.losses import Loss, dflash_loss, dspark_loss, recurrent_loss
+from specdec.train.progress import with_bar
 from specdec.train.recipe import Recipe
 from specdec.train.resume import Saved
 from specdec.train.step import TrainState, cast, default_optimizer, train_step
@@ -112,11 +111,9 @@ def fit(
 
     start, log = int(state.step), []
     steps = zip(range(start + 1, recipe.steps + 1), stream(start=start), strict=False)
-    console = Console(stderr=True, quiet=jax.process_index() > 0)
-    bar = track(steps, "Training", recipe.steps, start, console=console, transient=True)
     # The host stays a step ahead, except on CPUs: two steps' collectives can deadlock there.
     ahead = int(devices[0].platform != "cpu")
-    for step, batch in bar:
+    for step, batch in with_bar(steps, "Training", recipe.steps, start):
         # Rows of padding count for nothing, so the result does not depend on the device count.
         padding = ((0, -recipe.batch_size % len(devices)), (0, 0))
         rows = _spread(jax.tree.map(partial(np.pad, pad_width=padding), batch), mesh, P("dp"))

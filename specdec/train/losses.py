@@ -17,7 +17,7 @@ from specdec.models.transformer import Transformer
 from specdec.train.batches import Batch
 from specdec.train.forward import States, at, block_states, run_target, unrolled_states
 
-LOGITS_AT_ONCE = 2**26
+LOGITS_AT_ONCE = 2**28
 """A loss works through the anchors in chunks of at most this many logits."""
 
 
@@ -74,7 +74,7 @@ def dspark_loss(
         logits = drafter.logits(target, states) + drafter.markov_head(previous)
         return _compare(logits, _labels(drafter, target, hidden, temperature))
 
-    scores = _in_chunks(compare, target, states, at(out.hidden, _columns(batch, states)), previous)
+    scores = _in_chunks(compare, drafter, states, at(out.hidden, _columns(batch, states)), previous)
     losses = 0.1 * scores.cross_entropy + 0.9 * 2 * (1 - scores.overlap)
     if drafter.config.confidence_head:
         confidence, truth = drafter.confidence(states, previous), scores.overlap
@@ -109,7 +109,7 @@ def _distil(
         labels = _labels(drafter, target, hidden, temperature)
         return _compare(drafter.logits(target, states), labels)
 
-    scores = _in_chunks(compare, target, states, at(hidden, _columns(batch, states)))
+    scores = _in_chunks(compare, drafter, states, at(hidden, _columns(batch, states)))
     valid = counted(batch, states.shape[2])
     # D-PACE: a draft weighs as much as the acceptance length that hangs on it. The half that each
     # is granted keeps the later ones learning while the earlier ones still fail.
@@ -136,12 +136,11 @@ def _compare(logits: Array, labels: Array) -> _Comparison:
     return _Comparison(-(p * log_q).sum(axis=-1), overlap, logits.argmax(-1) == labels.argmax(-1))
 
 
-def _in_chunks(
-    compare: Callable[..., _Comparison], target: Transformer, *arrays: Array
-) -> _Comparison:
+def _in_chunks(compare: Callable[..., _Comparison], drafter: Any, *arrays: Array) -> _Comparison:
     """Maps over the anchors. The gradient computes each chunk's logits again, and keeps none."""
     rows, anchors, drafts = arrays[0].shape[:3]
-    most = max(LOGITS_AT_ONCE // (rows * drafts * target.config.vocab_size), 1)
+    columns = drafter.config.vocab.draft_size or drafter.config.vocab.size
+    most = max(LOGITS_AT_ONCE // (rows * drafts * columns), 1)
     size = max(size for size in range(1, min(most, anchors) + 1) if anchors % size == 0)
     chunks = [x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1) for x in arrays]
     scores = jax.lax.map(jax.checkpoint(lambda xs: compare(*xs), prevent_cse=False), chunks)

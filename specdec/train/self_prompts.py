@@ -41,7 +41,10 @@ def write_prompts(
         raise SpecdecError("the target has no tokenizer to write prompts with, so give it data")
     writer = _Writer(engine, tokenizer, rng)
     kinds = rng.choice(list(_SHARES), count, p=list(_SHARES.values())).tolist()
-    prompts = [writer.prompt(kind) for kind in kinds]
+    # Passages first: they take longest, and the batch would otherwise end with them alone.
+    kinds.sort(key=lambda kind: (kind != "lookup", kind != "reading"))
+    queued = [writer.prompt(kind) for kind in kinds]
+    prompts = [queued[index] for index in rng.permutation(count)]
     room = (engine.options.max_length or engine.target.config.max_length) * 7 // 8
     # Cutting from the middle keeps both ends of the template.
     encoded = (tokenizer.encode(prompt()) for prompt in prompts)
@@ -119,7 +122,7 @@ class _Writer:
 
     def among_others(self, passage: Later, most: int) -> Later:
         """Long contexts are cheaper to put together from earlier passages than to write."""
-        others = self.entries[-64:]
+        others = self.entries
         count = min(self.rng.integers(most + 1), len(others))
         parts = [passage, *(others[i] for i in self.rng.permutation(len(others))[:count])]
         return lambda: "\n".join(part() for part in dict.fromkeys(parts))

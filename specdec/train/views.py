@@ -19,32 +19,17 @@ _LAYOUT = Layout(implementation="xla")  # the kernels have no gradients
 class PackedView(DenseView):
     """Each token of a batch sees its own document, up to itself."""
 
-    frozen: bool = struct.field(pytree_node=False, default=False)
-    """No gradient will pass through."""
-
     @classmethod
-    def of(cls, batch: Batch, *, frozen: bool = False) -> Self:
+    def of(cls, batch: Batch) -> Self:
         positions = jnp.asarray(batch.positions)
         columns = jnp.arange(positions.shape[1])
         mask = (columns <= columns[:, None]) & (columns >= (columns - positions)[..., None])
-        return cls(positions, positions, mask, _LAYOUT, frozen=frozen)
+        return cls(positions, positions, mask, _LAYOUT)
 
     def gqa(self, q: Array, pool: Pool, scale: float, window: int | None) -> Array:
-        if not (self.frozen and _fits_cudnn(q)):
-            return super().gqa(q, pool, scale, window)
-        return jax.nn.dot_product_attention(
-            *(q, pool["keys"], pool["values"]),
-            mask=self.within(window)[:, None],
-            scale=scale,
-            is_causal=True,
-            implementation="cudnn",
-        )
-
-
-def _fits_cudnn(q: Array) -> bool:
-    device = jax.local_devices()[0]
-    ampere = device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8
-    return ampere and q.dtype.itemsize == 2 and q.shape[1] % 64 == 0 and q.shape[-1] in (64, 128)
+        if _fits_cudnn(q, pool):
+            return _cudnn(q, pool, self.within(window), scale, causal=True)
+        return super().gqa(q, pool, scale, window)
 
 
 class BranchView(DenseView):
@@ -79,6 +64,8 @@ class BranchView(DenseView):
         )
 
     def gqa(self, q: Array, pool: Pool, scale: float, window: int | None) -> Array:
+        if _fits_cudnn(q, pool):
+            return _cudnn(q, pool, self.within(window), scale, causal=False)
         return self._attend(q, pool["keys"], pool["values"], self.within(window), scale)
 
     def mla(self, q: Array, pool: Pool, scale: float, rank: int) -> Array:
@@ -100,3 +87,21 @@ class BranchView(DenseView):
         own = masked_attention(*map(by_branch, (q, keys[after], values[after])), inner, scale)
         parts = (jnp.stack([a, b.reshape(a.shape)]) for a, b in zip(shared, own, strict=True))
         return merge(*parts)[0]
+
+
+def _fits_cudnn(q: Array, pool: Pool) -> bool:
+    device, (_, rows, _, width) = jax.local_devices()[0], q.shape
+    ampere = device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8
+    tiled = rows % 64 == pool["keys"].shape[1] % 64 == 0 and width in (64, 128)
+    return ampere and tiled and q.dtype.itemsize == 2
+
+
+def _cudnn(q: Array, pool: Pool, mask: Array, scale: float, *, causal: bool) -> Array:
+    """Flash attention: storing the scores would cost more than the rest of a small model."""
+    return jax.nn.dot_product_attention(
+        *(q, pool["keys"], pool["values"]),
+        mask=mask[:, None],
+        scale=scale,
+        is_causal=causal,
+        implementation="cudnn",
+    )
