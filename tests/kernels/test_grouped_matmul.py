@@ -18,7 +18,7 @@ def problem(sizes, dtype, inputs=384):
     return rows, matrices, sizes
 
 
-@each_backend(only=lambda backend: backend.implementation != "mosaic_tpu")
+@each_backend()
 @pytest.mark.parametrize("sizes", SIZES)
 def test_each_run_of_rows_meets_its_own_matrix(backend, sizes):
     rows, matrices, sizes = problem(SIZES[sizes], backend.dtype)
