@@ -12,15 +12,16 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from specdec import Committed, Context, Draft, Drafter, Plain
+from specdec import Context, Draft, Drafter, Plain
 from specdec.drafters.base import Carry
 from specdec.drafters.dflash import DFlash, DFlashConfig
 from specdec.drafters.eagle3 import Eagle3, Eagle3Config
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig
+from specdec.drafters.wrapper import Wrapper
 from specdec.models import config as c
 from specdec.models.transformer import Transformer
-from specdec.models.view import LayerSpec, Pools
+from specdec.models.view import Pools
 
 
 def _model(family: str, vocab: int, *layers: c.LayerConfig) -> c.ModelConfig:
@@ -106,26 +107,12 @@ def random_drafter(method: str, target: Transformer) -> Drafter:
     return Plain()
 
 
-class Forced(Drafter):
+class Forced(Wrapper):
     """Does all of a drafter's work, then drafts the next ids, of which `right` are correct."""
 
     def __init__(self, inner: Drafter, right: int):
-        self.inner, self.right, self.zero = inner, right, nnx.data(jnp.int32(0))
-        self.taps, self.lookahead = inner.taps, inner.lookahead
-        self.default_draft_tokens = inner.default_draft_tokens
-
-    @property
-    def cache_spec(self) -> tuple[LayerSpec, ...]:
-        return self.inner.cache_spec
-
-    def reach(self, draft_tokens: int) -> int:
-        return self.inner.reach(draft_tokens)
-
-    def init_carry(self, target: Transformer, batch: int) -> Carry:
-        return self.inner.init_carry(target, batch)
-
-    def extend(self, target: Transformer, pools: Pools, rows: Committed) -> tuple[Carry, Pools]:
-        return self.inner.extend(target, pools, rows)
+        super().__init__(inner)
+        self.right, self.zero = right, nnx.data(jnp.int32(0))
 
     def propose(
         self, target: Transformer, pools: Pools, carry: Carry, context: Context

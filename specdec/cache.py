@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -181,7 +181,7 @@ class Cache(struct.PyTreeNode):
         cls,
         spec: Sequence[LayerSpec],
         pages: int,
-        page_table: Int[Array, "batch max_pages"],
+        page_table: Any,
         layout: Layout,
         dtype: DTypeLike,
     ) -> Self:

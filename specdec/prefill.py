@@ -86,10 +86,10 @@ def _run_target(
     target: Transformer, tokens: Array, cache: Cache, chunk: Chunk, taps: tuple[int, ...]
 ) -> tuple[Output, Pools]:
     """One pass, with its rows dealt to the context-parallel ranks and then put back in order."""
-    layout, order = cache.layout, np.arange(tokens.shape[1])
+    layout, offsets = cache.layout, jnp.arange(tokens.shape[1])
     if not (layout.axis("cp") and layout.prefill_split):
-        return target(tokens, cache.view(chunk.starts, chunk.counts, order), cache.pools, taps)
-    order = row_order(len(order), layout.size("cp"), layout.prefill_split)
+        return target(tokens, cache.view(chunk.starts, chunk.counts, offsets), cache.pools, taps)
+    order = row_order(len(offsets), layout.size("cp"), layout.prefill_split)
     split = dataclasses.replace(layout, split_rows=True)
     view = cache.replace(layout=split).view(chunk.starts, chunk.counts, jnp.asarray(order))
     out, pools = target(split.constrain(tokens[:, order], split.rows), view, cache.pools, taps)

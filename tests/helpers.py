@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from specdec import Draft, Drafter, Engine, Tree
+from specdec import Draft, Engine, Tree
+from specdec.drafters.wrapper import Wrapper
 from specdec.testing import checks, tiny_drafter, tiny_target
 from specdec.testing.reference import reference_logits
 
@@ -51,30 +52,17 @@ def greedy(target, prompt, count):
     return tokens[len(prompt) :]
 
 
-class Scripted(Drafter):
+class Scripted(Wrapper):
     """Forced acceptance. Runs a real drafter for its logits, but drafts from the known answers.
 
     With its anchor at position p, a round gets `script[p % len(script)]` drafts right.
     """
 
     def __init__(self, inner, target, prompts, script, length=LENGTH):
-        self.inner, self.taps, self.lookahead = inner, inner.taps, inner.lookahead
+        super().__init__(inner)
         answers = [p + greedy(target, p, length - len(p)) for p in prompts]
         self.answers = nnx.data(jnp.asarray(answers))
         self.script = nnx.data(jnp.asarray(script))
-
-    @property
-    def cache_spec(self):
-        return self.inner.cache_spec
-
-    def reach(self, draft_tokens):
-        return self.inner.reach(draft_tokens)
-
-    def init_carry(self, target, batch):
-        return self.inner.init_carry(target, batch)
-
-    def extend(self, target, pools, rows):
-        return self.inner.extend(target, pools, rows)
 
     def propose(self, target, pools, carry, context):
         draft, pools = self.inner.propose(target, pools, carry, context)

@@ -104,7 +104,7 @@ def _kernel(
         return acc[...]
 
     @pl.when(group < matrices.shape[0])
-    def _() -> None:
+    def _multiply() -> None:
         for step in range(min(stages, steps)):
             fetch(step, step)
         product = pl.run_scoped(accumulate, plgpu.ACC((tile, _OUTPUTS), jnp.float32))

@@ -64,7 +64,7 @@ def compare(
     expected, plain = _timed(engine.replace(drafter=None, prefix_cache=False), ids, params)
     results, speculative = _timed(engine.replace(prefix_cache=False), ids, params)
 
-    by_category = defaultdict(list)
+    by_category = defaultdict[str, list[metrics.Round]](list)
     for category, result in zip(categories or (), results, strict=False):
         if category:
             by_category[category] += result.trace

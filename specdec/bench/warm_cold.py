@@ -9,7 +9,7 @@ from specdec.engine.intake import Prompt
 from specdec.metrics import acceptance_length
 from specdec.params import SamplingParams
 
-_ARMS = {
+_ARMS: dict[str, dict[str, object]] = {
     "shared": {"draft_cache": "shared", "prefix_cache": True},
     "separate": {"draft_cache": "separate", "prefix_cache": True},
     "separate-blind": {"draft_cache": "separate-blind", "prefix_cache": True},

@@ -61,8 +61,8 @@ def _as_json(result: Result, trace: bool) -> dict[str, Any]:
     names = ("token_ids", "text", "finish_reason", "acceptance_length", "cached_tokens")
     row = {name: getattr(result, name) for name in names}
     if trace:
-        names = ("emitted", "drafted", "accepted")
-        row["trace"] = [{name: getattr(one, name) for name in names} for one in result.trace]
+        keys = ("emitted", "drafted", "accepted")
+        row["trace"] = [{key: getattr(one, key) for key in keys} for one in result.trace]
     return row
 
 

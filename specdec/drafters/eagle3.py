@@ -76,6 +76,7 @@ class Eagle3(RecurrentDrafter):
         self, target: Transformer, state: Array, next_tokens: Array, view: View, pools: Pools
     ) -> tuple[Array, Pools]:
         first, *later = self.layers
+        assert isinstance(first, FusionLayer)
         embedded, normed = first.normed(self.embed(target, next_tokens)), first.hidden_norm(state)
         attended, pool = first.self_attn(jnp.concatenate([embedded, normed], -1), view, pools[0])
         residual = normed if self.config.norm_before_residual else state

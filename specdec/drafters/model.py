@@ -28,12 +28,12 @@ class ModelDrafter(Drafter):
         # Sizes of one family pad the same vocabulary to different lengths.
         shared = min(self.model.config.vocab_size, target.config.vocab_size)
 
-        def draft_one(newest: tuple[Array, Pools], index: Array) -> tuple[Any, Choice]:
+        def draft_one(newest: Any, index: Array) -> tuple[Any, Choice]:
             out, pools = self.model(newest[0][:, None], context.view(index, 1), newest[1])
             choice = context.choose(self.model.logits(out.hidden[:, 0])[:, :shared], index)
             return (choice[0], pools), choice
 
         indices = jnp.arange(context.draft_tokens)
-        (_, pools), (tokens, logits) = jax.lax.scan(draft_one, (context.anchor, pools), indices)
+        (_, pools), choices = jax.lax.scan(draft_one, (context.anchor, pools), indices)
         vocab = jnp.arange(shared) if shared < target.config.vocab_size else None
-        return Draft.chain(tokens, logits, vocab), pools
+        return Draft.chain(*choices, vocab), pools

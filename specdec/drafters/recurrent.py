@@ -61,7 +61,7 @@ class RecurrentDrafter(NeuralDrafter):
     ) -> tuple[Draft, Pools]:
         """Adds the later drafts to the first, which draft-extend's `state` gave."""
 
-        def draft_one(newest: tuple[Array, Array, Pools], index: Array) -> tuple[Any, Choice]:
+        def draft_one(newest: Any, index: Array) -> tuple[Any, Choice]:
             state, token, pools = newest
             view = context.view(index - 1, 1)
             state, pools = self.advance(target, state, token[:, None], view, pools)

@@ -4,45 +4,31 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from specdec.drafters.base import Carry, Committed, Context, Draft, Drafter
+from specdec.drafters.base import Carry, Context, Draft, Drafter
 from specdec.drafters.mtp import without_index_share
 from specdec.drafters.recurrent import RecurrentDrafter
+from specdec.drafters.wrapper import Wrapper
 from specdec.errors import SpecdecError
 from specdec.models.transformer import Transformer
-from specdec.models.view import LayerSpec, Pools
+from specdec.models.view import Pools
 
 
-class Tree(Drafter):
+class Tree(Wrapper[RecurrentDrafter]):
     """Drafts the likeliest continuations, not one chain. `draft_tokens` is the tree's depth.
 
     Each level gives `width` children to each of the `width` likeliest nodes of the last. Of all
     these, the `nodes` likeliest are verified.
     """
 
-    lookahead = 1
-
-    def __init__(self, drafter: RecurrentDrafter, width: int = 4, nodes: int = 24):
+    def __init__(self, drafter: Drafter, width: int = 4, nodes: int = 24):
         if not isinstance(drafter, RecurrentDrafter):
             raise SpecdecError(
                 f"a tree needs an EAGLE, EAGLE-3 or MTP drafter, got {type(drafter).__name__}"
             )
         if width < 1 or nodes < 1:
             raise SpecdecError(f"a tree's width and nodes must be positive, got {width}, {nodes}")
-        drafter = without_index_share(drafter)  # IndexShare is defined for chains alone.
-        self.drafter, self.taps, self.width, self.nodes = drafter, drafter.taps, width, nodes
-
-    @property
-    def cache_spec(self) -> tuple[LayerSpec, ...]:
-        return self.drafter.cache_spec
-
-    def check(self, target: Transformer) -> None:
-        self.drafter.check(target)
-
-    def init_carry(self, target: Transformer, batch: int) -> Carry:
-        return self.drafter.init_carry(target, batch)
-
-    def extend(self, target: Transformer, pools: Pools, rows: Committed) -> tuple[Carry, Pools]:
-        return self.drafter.extend(target, pools, rows)
+        super().__init__(without_index_share(drafter))  # IndexShare is defined for chains alone.
+        self.width, self.nodes = width, nodes
 
     def propose(
         self, target: Transformer, pools: Pools, carry: Carry, context: Context
@@ -55,9 +41,9 @@ class Tree(Drafter):
         ancestry = jnp.zeros((size, 0, 0), bool)
         levels: list[tuple[Array, Array, Array]] = []
         while True:
-            logprobs = jax.nn.log_softmax(self.drafter.logits(target, states))
+            logprobs = jax.nn.log_softmax(self.inner.logits(target, states))
             best, columns = _top(logprobs, width)
-            tokens = self.drafter.target_ids(columns).reshape(size, -1)
+            tokens = self.inner.target_ids(columns).reshape(size, -1)
             scores = (scores[..., None] + jnp.minimum(best, 0)).reshape(size, -1)
             first = sum(level[0].shape[1] for level in levels)
             levels.append((tokens, scores, jnp.repeat(numbers, width, axis=1)))
@@ -66,7 +52,7 @@ class Tree(Drafter):
             scores, kept = jax.lax.top_k(scores, width)
             numbers, ancestry = first + kept, _grown(ancestry, kept // width)
             view = context.tree_view(ancestry, width)
-            states, pools = self.drafter.advance(
+            states, pools = self.inner.advance(
                 target, states[batch, kept // width], tokens[batch, kept], view, pools
             )
 

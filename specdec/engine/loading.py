@@ -41,7 +41,8 @@ def load(
     folder, place = checkpoints.resolve(source), partial(weight_sharding, layout)
     target = checkpoints.load_target(folder, dtype=dtype, place=place)
 
-    name, why, notes = "none" if drafter is None else drafter, "", []
+    name, why = "none" if drafter is None else drafter, ""
+    notes: list[str] = []
     if name == "auto":
         if str(source) == DEFAULT_TARGET and BUNDLED_DRAFTER.exists():
             name, why = BUNDLED_DRAFTER, " (auto: bundled for this target)"
@@ -68,5 +69,5 @@ def load(
         *(f"  {note}" for note in notes),
     ]
     chosen = chosen if index_share else without_index_share(chosen)
-    chosen = chosen if tree is None else Tree(chosen, *tree)  # type: ignore[arg-type]
+    chosen = chosen if tree is None else Tree(chosen, *tree)
     return Loaded(target, chosen, Tokenizer.from_folder(folder), notes)

@@ -3,6 +3,7 @@
 Between calls the state has no page tables: the host owns those, and sends them with each call.
 """
 
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -13,6 +14,7 @@ from jaxtyping import Array, Int
 from specdec.cache import NOWHERE, Cache
 from specdec.drafters.base import Drafter
 from specdec.models.transformer import Transformer
+from specdec.models.view import LayerSpec
 from specdec.prefill import Chunk, prefill
 from specdec.settings import Settings
 from specdec.state import Requests, State, Status
@@ -63,8 +65,8 @@ def export(
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """One request's entries in token order, and its carry. Other shards' slots are padding."""
     part, shard = _with_tables(state, tables).take(slots), slots.argmin()
-    lengths, entries = part.requests.lengths, {}
-    for side, cache in _sides(part):
+    lengths, entries = part.requests.lengths, dict[str, Array]()
+    for side, cache in (("target", part.cache), ("draft", part.draft_cache)):
         view = cache.view(jnp.zeros_like(lengths), lengths, jnp.arange(width))
         for layer, pool in enumerate(cache.pools):
             entries |= {f"{side}.{layer}.{n}": x[shard] for n, x in view.read(pool).items()}
@@ -76,27 +78,30 @@ def adopt(
     state: State,
     tables: Tables,
     slots: Int[Array, "shards"],
-    spans: Int[Array, "pools 2"],
+    spans: Int[Array, "2 2"],
     entries: dict[str, Array],
     carry: dict[str, Array],
 ) -> State:
     """The inverse of `export`, into a slot just admitted. Each pool takes its span of positions."""
-    part, caches = _with_tables(state, tables).take(slots), []
-    for (side, cache), model, span in zip(
-        _sides(part), weights.models, spans[[0, -1], :], strict=True
-    ):
-        offsets = jnp.arange(len(next(iter(entries.values()))))
-        counts = jnp.where(slots == NOWHERE, 0, span[1])
-        view = cache.view(
-            jnp.zeros_like(slots), counts, jnp.where(offsets < span[0], span[1], offsets)
+    part, (target, drafter) = _with_tables(state, tables).take(slots), weights.models
+    offsets = jnp.arange(len(next(iter(entries.values()))))
+
+    def filled(side: str, cache: Cache, spec: tuple[LayerSpec, ...], span: Array) -> Cache:
+        def rows(layer: int, name: str) -> Array:
+            stored = entries[f"{side}.{layer}.{name}"].reshape(-1, *spec[layer][name])
+            return jnp.stack([stored] * len(slots))
+
+        first, end = span
+        counts, wanted = (
+            jnp.where(slots == NOWHERE, 0, end),
+            jnp.where(offsets < first, end, offsets),
         )
-        pools = []
-        for layer, (pool, spec) in enumerate(zip(cache.pools, model.cache_spec, strict=True)):
-            new = {
-                n: entries[f"{side}.{layer}.{n}"].reshape(-1, *entry) for n, entry in spec.items()
-            }
-            pools.append(view.write(pool, {n: jnp.stack([x] * len(slots)) for n, x in new.items()}))
-        caches.append(cache.replace(pools=tuple(pools)))
+        view = cache.view(jnp.zeros_like(slots), counts, wanted)
+        pools = (view.write(p, {n: rows(i, n) for n in p}) for i, p in enumerate(cache.pools))
+        return cache.replace(pools=tuple(pools))
+
+    cache = filled("target", part.cache, target.cache_spec, spans[0])
+    draft_cache = filled("draft", part.draft_cache, drafter.cache_spec, spans[1])
 
     # What the hand-off lacks keeps the value that admission gave it: for a seed, its sentinel.
     fresh = _named(part.requests.carry)
@@ -106,7 +111,7 @@ def adopt(
         status=jnp.full_like(slots, Status.RUNNING),
         carry=jax.tree.unflatten(jax.tree.structure(part.requests.carry), leaves),
     )
-    return state.put(slots, part.replace(requests=requests, cache=caches[0], draft_cache=caches[1]))
+    return state.put(slots, part.replace(requests=requests, cache=cache, draft_cache=draft_cache))
 
 
 def erase_draft_pages(state: State, pages: Int[Array, "pages"]) -> State:
@@ -129,10 +134,7 @@ def _with_tables(state: State, tables: Tables | None) -> State:
     )
 
 
-def _sides(state: State) -> list[tuple[str, Cache]]:
-    return [("target", state.cache), ("draft", state.draft_cache)]
-
-
 def _named(tree: Any) -> dict[str, Array]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+    """A carry's arrays by path. A bare one is "state", as it would be called beside a seed."""
+    name = partial(jax.tree_util.keystr, simple=True, separator=".")
+    return {name(path) or "state": x for path, x in jax.tree.leaves_with_path(tree)}

@@ -122,7 +122,9 @@ class Runner:
         chunk, sampling = Chunk(*columns), {}
         for row, (seat, start, count, ends) in zip(rows, pieces, strict=True):
             samples = ends and not seat.request.output
-            for column, value in zip(columns, (seat.slot, start, count, ends, samples), strict=True):
+            for column, value in zip(
+                columns, (seat.slot, start, count, ends, samples), strict=True
+            ):
                 column[row] = value
             if samples:
                 sampling[row] = seat

@@ -15,10 +15,11 @@ _SPLIT_INPUTS = {"o_proj", "down_proj"}
 
 def weight_sharding(layout: Layout, path: str, shape: tuple[int, ...]) -> NamedSharding | None:
     """Where the weight at a dotted `path` goes. One that does not divide evenly is replicated."""
-    names, spec = set(path.split(".")), [None] * len(shape)
+    names = set(path.split("."))
+    spec: list[str | None] = [None] * len(shape)
     if len(shape) > 1 and names & (_SPLIT_OUTPUTS | _SPLIT_INPUTS):
         axis = -2 if names & _SPLIT_OUTPUTS else -1
-        spec[axis] = layout.axis("tp", dividing=shape[axis])  # type: ignore[call-overload]
+        spec[axis] = layout.axis("tp", dividing=shape[axis])
     return layout.sharding(P(*spec))
 
 

@@ -48,9 +48,7 @@ def assert_drafts_match_reference(
             if draft.logits is None:
                 assert one.drafted == draft.tokens[draft.valid].tolist(), where
             else:
-                np.testing.assert_allclose(
-                    one.draft_logits, draft.logits[0], atol=atol, equal_nan=False, err_msg=where
-                )
+                _assert_close(one.draft_logits, draft.logits[0], atol, where)
 
 
 def assert_same_rounds(found: Sequence[Result], expected: Sequence[Result], atol: float) -> None:
@@ -61,9 +59,11 @@ def assert_same_rounds(found: Sequence[Result], expected: Sequence[Result], atol
         for x, y in zip(a.trace, b.trace, strict=True):
             if y.draft_logits is not None:
                 where = f"prompt {index}, after {y.emitted} tokens"
-                np.testing.assert_allclose(
-                    x.draft_logits, y.draft_logits, atol=atol, equal_nan=False, err_msg=where
-                )
+                _assert_close(x.draft_logits, y.draft_logits, atol, where)
+
+
+def _assert_close(found: Any, expected: Any, atol: float, where: str) -> None:
+    np.testing.assert_allclose(found, expected, atol=atol, equal_nan=False, err_msg=where)
 
 
 def check_drafter(

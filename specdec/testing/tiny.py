@@ -111,9 +111,11 @@ def tiny_drafter(
     def build[D](kind: Callable[..., D], settings: object) -> D:
         return randomized(lambda rngs: kind(settings, rngs=rngs, dtype=target.dtype), seed)
 
-    full = dataclasses.replace(dense, attention=dataclasses.replace(_GQA, qk_norm=True))
-    sliding = dataclasses.replace(full, attention=dataclasses.replace(full.attention, window=9))
-    block = tapped | {"vocab": vocab, "block_size": block_size, "mask_token_id": 1}
+    full, sliding = (
+        dataclasses.replace(dense, attention=dataclasses.replace(_GQA, qk_norm=True, window=window))
+        for window in (None, 9)
+    )
+    block: dict[str, Any] = tapped | {"vocab": vocab, "block_size": block_size, "mask_token_id": 1}
     match method:
         case "none":
             return Plain()

@@ -57,7 +57,7 @@ def test_each_round_verifies_the_likeliest_paths_and_keeps_the_longest_right_one
                 prompt + result.token_ids[: one.emitted],
                 result.token_ids[one.emitted :],
             )
-            paths = best_paths(target, tree.drafter, history, width=2, nodes=6, depth=3)
+            paths = best_paths(target, tree.inner, history, width=2, nodes=6, depth=3)
             assert sorted(one.drafted) == sorted(path[-1] for path in paths)
             right = [len(path) for path in paths if list(path) == rest[: len(path)]]
             assert one.accepted == max(right, default=0)
@@ -72,7 +72,7 @@ def test_a_tree_accepts_more_than_its_chain():
         results = engine_for(target, drafter).generate(prompts, max_new_tokens=40)
         return acceptance_length(one for result in results for one in result.trace)
 
-    assert accepted(tree) > 1.15 * accepted(tree.drafter)
+    assert accepted(tree) > 1.15 * accepted(tree.inner)
 
 
 def test_a_tree_leaves_nothing_staged_in_its_state():

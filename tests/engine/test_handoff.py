@@ -2,9 +2,11 @@ import dataclasses
 from pathlib import Path
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from specdec import Handoff, SpecdecError
+from specdec.drafters.mtp import without_index_share
 from specdec.engine import handoff as format_
 from tests.helpers import assert_no_page_is_held, assert_same, engine_for, greedy, pair, prompts_of
 
@@ -55,6 +57,23 @@ def test_a_stored_hand_off_of_format_version_1_still_decodes(engine):
     """The file is `engine.prefill(PROMPT, max_new_tokens=12).to_bytes()`. Never write it again."""
     stored = Handoff.from_bytes(VERSION_1.read_bytes())
     assert_same(engine.generate([stored]), engine.generate([PROMPT], max_new_tokens=12))
+
+
+@pytest.mark.slow
+def test_a_hand_off_with_no_seed_arrives_with_the_sentinel():
+    target, sharing = pair("glm_moe_dsa/mtp")
+    prefiller, decoder = (
+        engine_for(target, without_index_share(sharing)),
+        engine_for(target, sharing),
+    )
+    assert "seed" in decoder.prefill(PROMPT).carry
+    handoff = prefiller.prefill(PROMPT, max_new_tokens=8)
+    assert "seed" not in handoff.carry
+    (found,), (unshared,) = decoder.generate([handoff]), prefiller.generate([handoff])
+    assert found.token_ids == unshared.token_ids
+    # With no seed the first later step runs the indexer, as it does without sharing.
+    first = found.trace[0].draft_logits, unshared.trace[0].draft_logits
+    np.testing.assert_allclose(first[0][:2], first[1][:2], atol=1e-4)
 
 
 def test_damaged_bytes_are_refused_with_the_reason(engine, monkeypatch):

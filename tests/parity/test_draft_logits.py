@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from specdec.drafters.base import Drafter
+from specdec.drafters.wrapper import Wrapper
 from specdec.models.view import DenseView
 from specdec.parallel.layout import Layout
 from specdec.params import SamplingParams
@@ -21,20 +21,18 @@ ACCEPTED = np.array([[0, 3], [3, 0], [1, 2], [3, 0], [0, 1], [1, 0]])
 QUICK = {"eagle1", "eagle31", "dflash_sliding", "dspark_reduced", "deepseek_v3"}
 
 
-class Steered(Drafter):
+class Steered(Wrapper):
     """Runs a drafter and reports its logits, but submits other tokens.
 
     A random drafter is nearly always rejected, so the test dictates how much is accepted.
     """
 
     def __init__(self, drafter, tokens):
-        self.drafter, self.taps, self.tokens = drafter, drafter.taps, nnx.Variable(tokens)
-
-    def extend(self, *args):
-        return self.drafter.extend(*args)
+        super().__init__(drafter)
+        self.tokens = nnx.Variable(tokens)
 
     def propose(self, *args):
-        draft, pools = self.drafter.propose(*args)
+        draft, pools = self.inner.propose(*args)
         return draft.replace(tokens=self.tokens.get_value()), pools
 
 
