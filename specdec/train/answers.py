@@ -71,8 +71,12 @@ class Answers:
     def _engine(self) -> Engine:
         # Given a budget, an engine need not agree on one with the other processes.
         memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0) // 2
-        options = {"batch_size": self._batch_size, "max_length": self._length}
-        return Engine(self._target, memory_budget=memory or None, **options)
+        return Engine(
+            self._target,
+            batch_size=self._batch_size,
+            max_length=self._length,
+            memory_budget=memory or None,
+        )
 
     def _gather(self, shards: dict[str, Callable[[], list[list[int]]]]) -> list[Example]:
         self._folder.mkdir(parents=True, exist_ok=True)

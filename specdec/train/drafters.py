@@ -38,7 +38,7 @@ def new_drafter(
 
     wanted = recipe.draft_vocab or (16_384 if recipe.method == "eagle3" else size)
     vocab = VocabConfig(size=size, draft_size=wanted if wanted < size else None)
-    taps = recipe.taps or (min(2, depth // 2), depth // 2, max(depth - 3, depth // 2 + 1))
+    taps = recipe.taps or (1 + (depth > 5), depth // 2, max(depth - 3, depth // 2 + 1))
     if max(taps) > depth:
         raise SpecdecError(f"taps must be from 0 to the target's {depth} layers, got {list(taps)}")
     tapped: dict[str, Any] = {"vocab": vocab, "taps": taps, "target_hidden": model.hidden}
@@ -53,7 +53,7 @@ def new_drafter(
         build = partial(Eagle3, config)
     else:
         layers = (_layer(model, recipe, qk_norm=True),) * (recipe.layers or 3)
-        block = tapped | {"layers": layers, "causal": (False,) * len(layers)}
+        block: dict[str, Any] = tapped | {"layers": layers, "causal": (False,) * len(layers)}
         block["mask_token_id"] = size - 1  # a reserved or a very rare token
         if recipe.method == "dflash":
             build = partial(DFlash, DFlashConfig(block_size=recipe.drafts + 1, **block))

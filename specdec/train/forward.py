@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from specdec.drafters.dflash import DFlash
 from specdec.drafters.recurrent import RecurrentDrafter
 from specdec.models.transformer import Output, Transformer
+from specdec.models.view import LayerSpec, Pools
 from specdec.train.batches import Batch
 from specdec.train.views import BranchView, PackedView
 
@@ -18,7 +19,7 @@ type States = Float[Array, "batch anchors drafts hidden"]
 
 
 def run_target(target: Transformer, batch: Batch, taps: tuple[int, ...]) -> Output:
-    view, pools = PackedView.of(batch), tuple({} for _ in target.layers)
+    view, pools = PackedView.of(batch), _empty(target.cache_spec)
     return jax.lax.stop_gradient(target(jnp.asarray(batch.tokens), view, pools, taps)[0])
 
 
@@ -35,7 +36,7 @@ def unrolled_states(
         drafter.fuse(features),
         jnp.roll(batch.tokens, -1, axis=1),
         PackedView.of(batch),
-        tuple({} for _ in drafter.cache_spec),
+        _empty(drafter.cache_spec),
     )
     states = [at(state, batch.anchors - 1)]
     for step in range(1, steps):
@@ -53,10 +54,14 @@ def block_states(
     def view(causal: bool) -> BranchView:
         return BranchView.of(batch, rows=drafter.config.block_size, causal=causal)
 
-    pools = drafter.remember(features, PackedView.of(batch), tuple({} for _ in drafter.layers))
+    pools = drafter.remember(features, PackedView.of(batch), _empty(drafter.cache_spec))
     return drafter.denoise(target, at(batch.tokens, batch.anchors), view, pools)[0]
 
 
 def at(x: jax.typing.ArrayLike, columns: jax.typing.ArrayLike) -> Array:
     """For each row of `x`, what is at its `columns`, or at its nearest end."""
     return jax.vmap(lambda row, index: jnp.take(row, index, axis=0, mode="clip"))(x, columns)
+
+
+def _empty(spec: tuple[LayerSpec, ...]) -> Pools:
+    return tuple({} for _ in spec)

@@ -78,6 +78,9 @@ def fit(
         The drafter in the target's type, and all the run's reports.
     """
     recipe = recipe or Recipe()
+    size = target.config.vocab_size
+    if any(((example.tokens < 0) | (example.tokens >= size)).any() for example in examples):
+        raise SpecdecError(f"an example has a token id outside the vocabulary of {size}")
     held_back = min(len(examples) // 10, _HELD_BACK) if held_back is None else held_back
     split = max(len(examples) - held_back, 0)
     examples, trial = examples[:split], _Trial(target, examples[split:], recipe)
@@ -119,9 +122,10 @@ def fit(
         rows = _spread(jax.tree.map(partial(np.pad, pad_width=padding), batch), mesh, P("dp"))
         state, metrics = train_step(state, frozen, rows, loss=loss, optimizer=optimizer)
         log.append(metrics)
-        if not math.isfinite(log[max(len(log) - 1 - ahead, 0)].loss):
+        reporting = step % report_every == 0 or step == recipe.steps
+        if not math.isfinite(log[-1 if reporting else max(len(log) - 1 - ahead, 0)].loss):
             raise SpecdecError(f"the loss is not finite at step {step}; lower the learning rate")
-        if step % report_every == 0 or step == recipe.steps:
+        if reporting:
             drafter = _local(state.drafter, target)
             losses, accuracies = map(np.array, zip(*jax.device_get(log), strict=True))
             means = float(losses.mean()), accuracies.mean(axis=0).tolist()

@@ -39,7 +39,9 @@ class Saved:
         if changed := [key for key, value in self._run.items() if notes["run"].get(key) != value]:
             raise self._refusal(f"is from a run with other settings ({', '.join(changed)})")
         leaves = self._read("leaves", ocp.args.StandardRestore(names := _named(fresh)))
-        return jax.tree.structure(fresh).unflatten(leaves[n] for n in names), notes["history"]
+        return jax.tree.unflatten(jax.tree.structure(fresh), map(leaves.get, names)), notes[
+            "history"
+        ]
 
     def _read(self, item: str, how: Any) -> Any:
         try:

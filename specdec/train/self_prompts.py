@@ -128,7 +128,7 @@ class _Writer:
         return lambda: "\n".join(part() for part in dict.fromkeys(parts))
 
     def pick(self, options: Sequence[str], topic: str | None = None) -> str:
-        return self.fill(options[self.rng.integers(len(options))], topic)
+        return self.fill(options[int(self.rng.integers(len(options)))], topic)
 
     def fill(self, text: str, topic: str | None = None) -> str:
         def filler(hole: re.Match[str]) -> str:

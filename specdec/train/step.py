@@ -31,7 +31,7 @@ class TrainState(struct.PyTreeNode):
     @classmethod
     def create(cls, drafter: NeuralDrafter, optimizer: optax.GradientTransformation) -> Self:
         @jax.jit
-        def build(drafter: NeuralDrafter) -> Self:
+        def build(drafter: NeuralDrafter) -> Any:
             drafter = cast(drafter, jnp.float32)
             weights = nnx.to_pure_dict(nnx.state(drafter, _TRAINED))
             return cls(drafter, optimizer.init(weights), jnp.int32(0))
@@ -52,10 +52,10 @@ def train_step(
 
     It compiles once for each `loss` and `optimizer`, so build those outside the loop.
     """
-    graph, trained, frozen = nnx.split(state.drafter, _TRAINED, ...)
+    graph, trained, *frozen = nnx.split(state.drafter, _TRAINED, ...)
 
     def drafter_with(weights: Any) -> NeuralDrafter:
-        return nnx.merge(graph, weights, frozen, copy=True)
+        return nnx.merge(graph, weights, *frozen, copy=True)
 
     def objective(weights: Any) -> tuple[Array, Metrics]:
         return loss(cast(drafter_with(weights), target.dtype), target, batch)

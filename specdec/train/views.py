@@ -84,7 +84,8 @@ class BranchView(DenseView):
         inner = inner.reshape(len(q) * self.branches, rows, -1)
         before, after = np.s_[:, :length], np.s_[:, length:]
         shared = masked_attention(q, keys[before], values[before], mask[..., :length], scale)
-        own = masked_attention(*map(by_branch, (q, keys[after], values[after])), inner, scale)
+        q, keys, values = map(by_branch, (q, keys[after], values[after]))
+        own = masked_attention(q, keys, values, inner, scale)
         parts = (jnp.stack([a, b.reshape(a.shape)]) for a, b in zip(shared, own, strict=True))
         return merge(*parts)[0]
 

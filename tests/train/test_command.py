@@ -14,7 +14,7 @@ from specdec.cli import main
 from specdec.testing.tiny import tiny_drafter, tiny_target
 from tests.train import words
 
-TARGET = tiny_target(vocab_size=len(words.WORDS), layers=2, eos_ids=(words.END,))
+TARGET = tiny_target(vocab_size=len(words.WORDS), layers=4, eos_ids=(words.END,))
 SMALL = ["--length", "48", "--draft-tokens", "2", "--batch-size", "2"]
 
 
@@ -86,7 +86,7 @@ def test_a_killed_command_resumes_to_the_same_weights(command, tmp_path):
     [
         (["--steps", "0"], "steps must be finite and above 0"),
         (["--learning-rate", "nan"], "learning_rate must be finite"),
-        (["--taps", "9"], "taps must be from 0 to the target's 2 layers"),
+        (["--taps", "9"], "taps must be from 0 to the target's 4 layers"),
         (["--kv-heads", "3"], "kv_heads must divide"),
         (["--method", "mtp", "--layers", "2"], "shaped by its target"),
         (["--init", "mtp"], "no MTP weights"),

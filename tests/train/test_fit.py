@@ -66,7 +66,6 @@ def test_training_raises_acceptance_length(lessons, method):
 
     untrained = measure()
     engine.update_weights(drafter=fit_alone(target, examples, recipe)[0])
-    print(untrained, measure())
     assert untrained < 1.3
     assert measure() > untrained + 0.7
 
@@ -129,3 +128,8 @@ def test_data_with_nothing_to_learn_is_refused():
     for examples in ([], [Example.of([1, 2, 3], ())], [Example.of([1] * 32, [2, 3, 4])]):
         with pytest.raises(SpecdecError, match="nothing to learn"):
             fit(tiny_target(), examples, BRIEF)
+
+
+def test_ids_outside_the_vocabulary_are_refused():
+    with pytest.raises(SpecdecError, match="outside the vocabulary of 67"):
+        fit(tiny_target(), [Example.of([1], [2, 3, 67])], BRIEF)
