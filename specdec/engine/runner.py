@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -109,50 +110,42 @@ class Runner:
                 pages[: len(skipped)] = np.add(skipped, seat.shard * self.sizes.pages)
                 self.state = self._erase(self.state, pages)
 
-    def prefill(self, pieces: Sequence[Piece], tables: np.ndarray, *, full: bool = False) -> Call:
-        # Two shapes, so that one short prompt does not pay for a whole chunk.
-        most = self.sizes.pieces
-        small = most // 8 if most >= 8 and not full else most
-        width = small if self._busiest([piece.seat for piece in pieces]) <= small else most
-        rows = self._rows([piece.seat for piece in pieces], width)
-
-        size = width * self.sizes.shards
-        columns: list[Any] = [np.zeros(size, kind) for kind in ("i4", "i4", "i4", bool, bool)]
-        columns[0][:] = NOWHERE
-        chunk, sampling = Chunk(*columns), {}
-        for row, (seat, start, count, ends) in zip(rows, pieces, strict=True):
+    def prefill(self, pieces: Sequence[Piece], tables: np.ndarray) -> Call:
+        seats = [piece.seat for piece in pieces]
+        width = next(w for w in self.sizes.chunk_widths if w >= self._busiest(seats))
+        chunk, sampling = self._blank_chunk(width), {}
+        for row, (seat, start, count, ends) in zip(self._rows(seats, width), pieces, strict=True):
             samples = ends and not seat.request.output
-            for column, value in zip(
-                columns, (seat.slot, start, count, ends, samples), strict=True
-            ):
+            values = seat.slot, start, count, ends, samples
+            for column, value in zip(chunk, values, strict=True):
                 column[row] = value
             if samples:
                 sampling[row] = seat
-        arguments = self.weights, self.state, tables.copy(), chunk, self.sizes.piece
-        self.state, info = self._prefill(*arguments)
+        self.state, info = self._prefill(*self._arguments(tables), chunk, self.sizes.piece)
         return _sent(sampling, 0, info)
 
     def decode(self, seats: Sequence[Seat], tables: np.ndarray, demand: int) -> Call:
-        """Runs a call's rounds, in a batch with room for `demand` requests where there are slots."""
-        sizes, parts = self.sizes, self.options.microbatches
-        needed = max(self._busiest(seats), min(-(-demand // sizes.shards), sizes.slots))
-        # Padding is cheaper than compiling, so any batch that has been compiled and fits will do.
-        width = min((w for w in self._widths if w >= needed), default=0)
-        width = width or -(-min(1 << (needed - 1).bit_length(), sizes.slots) // parts) * parts
-        self._widths.add(width)
-
-        rows, slots = self._rows(seats, width), np.full(width * sizes.shards, NOWHERE, np.int32)
+        """Runs a call's rounds, in a batch with room for `demand` requests if slots allow."""
+        slots = self._blank_slots(self._busiest(seats), demand)
+        rows = self._rows(seats, len(slots) // self.sizes.shards)
         slots[rows] = [seat.slot for seat in seats]
-        arguments = self.weights, self.state, tables.copy(), slots
-        self.state, info = self._decode(*arguments, sizes.rounds, self.options.draft_logits)
-        return _sent(dict(zip(rows, seats, strict=True)), sizes.rounds, info)
+        statics = self.sizes.rounds, self.options.draft_logits
+        self.state, info = self._decode(*self._arguments(tables), slots, *statics)
+        return _sent(dict(zip(rows, seats, strict=True)), self.sizes.rounds, info)
 
     def warm_up(self, tables: np.ndarray, demand: int) -> None:
-        """Runs every program on padding alone."""
-        self._admit_group([])
-        self.prefill([], tables)
-        self.prefill([], tables, full=True)
-        jax.block_until_ready(self.decode([], tables, demand).info)
+        """Compiles the programs side by side, then runs each on padding alone."""
+        sizes, slots = self.sizes, self._blank_slots(0, demand)
+        calls = [(self._decode, (slots, sizes.rounds, self.options.draft_logits))]
+        calls += [(self._prefill, (self._blank_chunk(w), sizes.piece)) for w in sizes.chunk_widths]
+        with ThreadPoolExecutor() as threads:
+            lowered = (program.lower(*self._arguments(tables), *rest) for program, rest in calls)
+            compiling = [threads.submit(one.compile) for one in lowered]
+            self._admit_group([])
+        for future, (program, rest) in zip(compiling, calls, strict=True):
+            future.result()
+            self.state, _ = program(*self._arguments(tables), *rest)
+        jax.block_until_ready(self.state)
 
     def backends(self, tables: np.ndarray) -> list[str]:
         """The back end of each operation in a round, found by tracing one."""
@@ -172,7 +165,7 @@ class Runner:
         starts = [seat.reused, 0 if self.sizes.blind else seat.reused]
         spans = np.array([[start, request.prompt_length] for start in starts], np.int32)
         arrays = jax.device_put((handoff.entries, handoff.carry), self._everywhere)
-        arguments = self.weights, self.state, tables.copy(), self._alone(seat), spans
+        arguments = *self._arguments(tables), self._alone(seat), spans
         self.state, request.handoff = self._adopt(*arguments, *arrays), None
 
     def _admit_group(self, seats: Sequence[Seat]) -> None:
@@ -184,6 +177,24 @@ class Runner:
             tokens[row, : len(seat.request.tokens)] = seat.request.tokens
         arguments = self.weights, self.state.requests, slots, tokens, Settings.stack(settings)
         self.state = self.state.replace(requests=self._admit(*arguments))
+
+    def _arguments(self, tables: np.ndarray) -> tuple[programs.Weights, State, np.ndarray]:
+        # A copy, since the scheduler goes on changing its tables while the call is in flight.
+        return self.weights, self.state, tables.copy()
+
+    def _blank_chunk(self, width: int) -> Any:
+        columns: list[Any] = [np.zeros(width * self.sizes.shards, kind) for kind in "iii??"]
+        columns[0][:] = NOWHERE
+        return Chunk(*columns)
+
+    def _blank_slots(self, busiest: int, demand: int) -> np.ndarray:
+        sizes, parts = self.sizes, self.options.microbatches
+        needed = max(busiest, min(-(-demand // sizes.shards), sizes.slots))
+        # Padding is cheaper than compiling, so any batch that has been compiled and fits will do.
+        width = min((w for w in self._widths if w >= needed), default=0)
+        width = width or -(-min(1 << (needed - 1).bit_length(), sizes.slots) // parts) * parts
+        self._widths.add(width)
+        return np.full(width * sizes.shards, NOWHERE, np.int32)
 
     def _busiest(self, seats: Sequence[Seat]) -> int:
         return int(np.bincount([seat.shard for seat in seats], minlength=1).max())

@@ -48,6 +48,11 @@ class Sizes:
     piece: int
     pieces: int
 
+    @property
+    def chunk_widths(self) -> list[int]:
+        """The pieces in each shape of chunk: one short prompt need not pay for a full one."""
+        return [self.pieces // 8, self.pieces] if self.pieces >= 8 else [self.pieces]
+
     def pages_for(self, length: int) -> int:
         """Pages that a request needs to run a round with `length` tokens in the cache."""
         return -(-(length + self.reach) // self.page_tokens)
