@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import Shaped, target_device
@@ -51,11 +52,11 @@ def compiler_params(*, auto_barriers: bool = True) -> plgpu.CompilerParams:
 
 def operand(shape: tuple[int, ...], dtype: jnp.dtype) -> pl.MemoryRef:
     """Shared memory in the order in which the tensor cores read it."""
-    transforms = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def full_rows(value: float, dtype: jnp.dtype = jnp.float32) -> Array:
+def full_rows(value: float, dtype: DTypeLike = jnp.float32) -> Array:
     """One number for each row of a tile."""
     return plgpu.layout_cast(jnp.full((TILE,), value, dtype), ROWS)
 
@@ -127,10 +128,10 @@ class Softmax(NamedTuple):
     def finish(self) -> tuple[Float[Array, " tile"], Float[Array, " tile"]]:
         """The factor that normalises the output, and the natural lse: -inf without keys."""
         total = self.totals.sum(axis=1)
-        return reciprocal(total), (self.peak + jnp.log2(total)) * math.log(2)
+        return _reciprocal(total), (self.peak + jnp.log2(total)) * math.log(2)
 
 
-def reciprocal(total: Array) -> Array:
+def _reciprocal(total: Array) -> Array:
     """1 / total. A total is at least 1 unless it is 0, and then so is what it divides."""
     return 1.0 / jnp.maximum(total, 0.5)
 
@@ -146,31 +147,26 @@ def clear_slots(values: Ref, begin: Array | int, end: Array) -> None:
         columns[...] = jnp.where(keep, columns[...], 0)
 
 
-def load_row(row: Ref) -> Float[Array, " width"]:
-    """Reads one row of global memory, spread over as many threads as it can occupy."""
-    [width] = row.shape
-    if width % 256 == 0:
-        layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // 128)
-    else:
-        tiling = plgpu.Tiling(((width,), (width // 32,)))
-        layout = plgpu.Layout.TILED(tiling, (plgpu.Replicated(4),), (-2,), -1)
-    return plgpu.load(row, layout=layout, optimized=False)
+class Merge(NamedTuple):
+    """`pallas_kernels.merge`, a few parts at a time. `spread` repeats a row's number along it."""
 
+    peak: Array
+    total: Array
+    weighted: Array
 
-def absorb_parts(
-    state: tuple[Any, Any, Any], outs: Sequence[Array], lses: Sequence[Array]
-) -> tuple[Array, Array, Array]:
-    """Adds some parts of one row to a running merge `(peak, total, weighted sum)`."""
-    peak, total, acc = state
-    new_peak = peak
-    for lse in lses:
-        new_peak = lax.max(new_peak, lse)
-    decay = jnp.exp(peak - new_peak)
-    total, acc = total * decay, acc * decay
-    for out, lse in zip(outs, lses, strict=True):
-        weight = jnp.exp(lse - new_peak)
-        total, acc = total + weight, acc + weight * out.astype(jnp.float32)
-    return new_peak, total, acc
+    def absorb(
+        self, outs: Sequence[Array], lses: Sequence[Array], spread: Callable[[Array], Array]
+    ) -> "Merge":
+        peak = functools.reduce(jnp.maximum, lses, self.peak)
+        decay = jnp.exp(self.peak - peak)
+        total, weighted = self.total * decay, self.weighted * spread(decay)
+        for out, lse in zip(outs, lses, strict=True):
+            weight = jnp.exp(lse - peak)
+            total, weighted = total + weight, weighted + out.astype(jnp.float32) * spread(weight)
+        return Merge(peak, total, weighted)
+
+    def finish(self, spread: Callable[[Array], Array]) -> tuple[Array, Array]:
+        return self.weighted * spread(_reciprocal(self.total)), self.peak + jnp.log(self.total)
 
 
 def varying_like[T](results: T, *operands: Array | None) -> T:
@@ -211,9 +207,9 @@ def fence(kind: str) -> None:
     emit()
 
 
-def store_unswizzled(ref: Ref, tile: Array) -> None:
-    """Writes a tile in plain row order, bank conflicts and all, which JAX 0.12 must be told."""
+def store_unoptimized(ref: Ref, value: Array) -> None:
+    """A store with bank conflicts or part-filled sectors, which JAX 0.12 must be told to accept."""
     if hasattr(plgpu, "store"):
-        plgpu.store(ref, tile, optimized=False)
+        plgpu.store(ref, value, optimized=False)
     else:
-        ref[...] = tile
+        ref[...] = value

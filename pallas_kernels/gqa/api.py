@@ -35,7 +35,7 @@ def paged_gqa(
         v_pool: The values, laid out like the keys.
         page_table: Each request's pages, in order.
         key_limits: Where each query's keys end, in any order; 0 for a padding row.
-        scale: Multiplies the scores before the softmax.
+        scale: A positive number that multiplies the scores before the softmax.
         key_starts: Where each query's keys begin, for a sliding window. None means 0.
         implementation: None picks the fastest that fits. A named one that cannot run raises.
 
@@ -46,6 +46,7 @@ def paged_gqa(
     choice = gqa_implementation(q, k_pool, implementation=implementation)
     chex.assert_equal_shape([k_pool, v_pool])
     chex.assert_type(v_pool, k_pool.dtype)
+    chex.assert_scalar_positive(float(scale))
     check_paging(q, page_table, key_limits, key_starts)
     return _KERNELS.get(choice.name, reference).paged_gqa(
         q, k_pool, v_pool, page_table, key_limits, key_starts, scale=float(scale)

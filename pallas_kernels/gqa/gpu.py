@@ -1,13 +1,16 @@
-"""Paged GQA on Hopper, in one launch.
+"""Paged GQA on Hopper.
 
 A block is one warpgroup. It takes a tile of rows, which are the query heads of one KV head for a
 run of queries, and streams pages through a ring of buffers. Several blocks share a multiprocessor,
-so one's softmax hides behind another's matmuls. When there are too few tiles to fill the card, the
-blocks of a cluster divide a tile's pages between them and then merge their results.
+so one's softmax hides behind another's matmuls. When there are too few tiles to fill the card,
+several blocks *split* a tile's pages. If they can form a cluster they merge their results
+themselves, and a call is one launch. If not, a second kernel merges them.
 """
 
 import dataclasses
 import functools
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +23,11 @@ from pallas_kernels import hopper
 from pallas_kernels.backends import Shaped
 from pallas_kernels.hopper import TILE, Ref
 
-# Measured: a third stage costs more in resident blocks than it gains.
-_STAGES = 2
+_STAGES = 3
+_MOST_SPLITS = 16  # The largest cluster.
+# A cluster must sit within one of the card's seven or eight groups of multiprocessors, so large
+# clusters load it unevenly once they have more blocks than this between them.
+_MOST_CLUSTERED_BLOCKS = 7 * 16
 
 
 def unsupported(q: Shaped, k_pool: Shaped) -> str | None:
@@ -38,6 +44,11 @@ class _Tiling:
     heads: int
     queries: int
     splits: int
+    clustered: bool
+
+    @property
+    def rows(self) -> int:
+        return self.queries * self.heads
 
 
 def _choose_tiling(q: Shaped, k_pool: Shaped, max_pages: int) -> _Tiling:
@@ -46,9 +57,10 @@ def _choose_tiling(q: Shaped, k_pool: Shaped, max_pages: int) -> _Tiling:
     tile_heads = max(n for n in range(1, TILE + 1) if group % n == 0)
     tile_queries = pl.cdiv(queries, pl.cdiv(queries, TILE // tile_heads))
     tiles = batch * (heads // tile_heads) * pl.cdiv(queries, tile_queries)
-    most = min(2 * hopper.multiprocessors() // tiles, max_pages // 2)
-    splits = max(n for n in (1, 2, 4, 8, 16) if n <= max(most, 1))
-    return _Tiling(tile_heads, tile_queries, splits)
+    most = min(2 * hopper.multiprocessors() // tiles, max_pages // 2, _MOST_SPLITS)
+    splits = 2 ** int(math.log2(max(most, 1)))
+    clustered = splits > 1 and (splits <= 4 or tiles * splits <= _MOST_CLUSTERED_BLOCKS)
+    return _Tiling(tile_heads, tile_queries, splits, clustered)
 
 
 @functools.partial(jax.jit, static_argnames="scale")
@@ -68,39 +80,69 @@ def paged_gqa(
     grid = (batch, heads // tiling.heads, pl.cdiv(queries, tiling.queries))
     out_type = [jax.ShapeDtypeStruct(q.shape, q.dtype), _float32(*grid, TILE)]
     if tiling.splits > 1:
-        parts = (*grid, tiling.splits, TILE)
-        out_type += [_float32(*parts, width), _float32(*parts)]
+        split_grid = (*grid, tiling.splits)
+        out_type += [
+            jax.ShapeDtypeStruct((*split_grid, tiling.rows, width), q.dtype),
+            _float32(*split_grid, TILE),
+        ]
+    cluster = tiling.splits if tiling.clustered else 1
+    tiles = math.prod(grid)
+    scratch: dict[str, Any] = {
+        "rows": plgpu.SMEM((TILE, width), q.dtype),
+        "keys": hopper.operand((_STAGES, TILE, width), q.dtype),
+        "values": hopper.operand((_STAGES, TILE, width), q.dtype),
+        "rows_loaded": plgpu.Barrier(num_arrivals=tiling.queries),
+        "page_loaded": plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
+        "parts_stored": (
+            plgpu.ClusterBarrier(collective_axes=("split",)) if tiling.clustered else None
+        ),
+    }
     kernel = plgpu.kernel(
         functools.partial(_kernel, tiling=tiling, scale=scale),
         out_type=out_type,
-        scratch_types={
-            "rows": plgpu.SMEM((TILE, width), q.dtype),
-            "keys": hopper.operand((_STAGES, TILE, width), q.dtype),
-            "values": hopper.operand((_STAGES, TILE, width), q.dtype),
-            "rows_loaded": plgpu.Barrier(num_arrivals=tiling.queries),
-            "page_loaded": plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
-            "parts_stored": (
-                plgpu.ClusterBarrier(collective_axes=("split",)) if tiling.splits > 1 else None
-            ),
-        },
+        scratch_types=scratch,
         # One axis, because only a CUDA grid's first may pass 65,535.
-        grid=(grid[0] * grid[1] * grid[2],),
-        grid_names=("tile",),
-        cluster=(tiling.splits,),
+        grid=(tiles * tiling.splits // cluster,),
+        grid_names=("cluster",),
+        cluster=(cluster,),
         cluster_names=("split",),
         compiler_params=hopper.compiler_params(),
         kernel_name="paged_gqa",
     )
     bounds = (key_limits,) if key_starts is None else (key_limits, key_starts)
-    out, lse, *_ = kernel(q, k_pool, v_pool, page_table, bounds)
+    out, lse, *parts = kernel(q, k_pool, v_pool, page_table, bounds)
+    if parts and not tiling.clustered:
+
+        def merge(part_outs: Ref, part_lses: Ref, out: Ref, lse: Ref) -> None:
+            tile, split = _locate(lax.axis_index("block"), lse, tiling)
+            _merge(part_outs, part_lses, out, lse, tile, split, tiling)
+
+        out, lse = plgpu.kernel(
+            merge,
+            out_type=out_type[:2],
+            grid=(tiles * tiling.splits,),
+            grid_names=("block",),
+            compiler_params=hopper.compiler_params(auto_barriers=False),
+            kernel_name="paged_gqa_merge",
+        )(*parts)
     # XLA drops this when the caller has no use for the lse.
-    lse = lse[..., : tiling.queries * tiling.heads].reshape(*grid[:2], -1, tiling.heads)
+    lse = lse[..., : tiling.rows].reshape(*grid[:2], -1, tiling.heads)
     lse = lse[:, :, :queries].swapaxes(1, 2).reshape(batch, queries, heads)
     return hopper.varying_like((out, lse), q, k_pool, v_pool, page_table, *bounds)
 
 
 def _float32(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _locate(block: Array, lse: Ref, tiling: _Tiling) -> tuple[tuple[Array, Array, Array], Array]:
+    """A block's request, head tile and query tile, and which of that tile's splits it is."""
+    _, head_tiles, query_tiles, _ = lse.shape
+    # Tiles that read the same pages are neighbours, so all but one find them in the L2 cache.
+    rest, split = hopper.divide(block, tiling.splits)
+    rest, query_tile = hopper.divide(rest, query_tiles)
+    request, head_tile = hopper.divide(rest, head_tiles)
+    return (request, head_tile, query_tile), split
 
 
 def _kernel(
@@ -122,14 +164,11 @@ def _kernel(
     scale: float,
 ) -> None:
     _, queries, heads, width = q.shape
-    _, head_tiles, query_tiles, _ = lse.shape
-    # Tiles that read the same pages are neighbours, so all but one find them in the L2 cache.
-    rest, query_tile = hopper.divide(lax.axis_index("tile"), query_tiles)
-    request, head_tile = hopper.divide(rest, head_tiles)
-    tile = (request, head_tile, query_tile)
+    block = lax.axis_index("cluster") * lax.axis_size("split") + lax.axis_index("split")
+    tile, split = _locate(block, lse, tiling)
+    request, head_tile, query_tile = tile
     first_query, first_head = query_tile * tiling.queries, head_tile * tiling.heads
     kv_head = lax.div(first_head, heads * width // k_pool.shape[2])
-    split = lax.axis_index("split")
 
     def heads_of(array: Ref, j: Array) -> Ref:
         query = jnp.minimum(first_query + j, queries - 1)
@@ -141,10 +180,10 @@ def _kernel(
     starts, limits, begin, end = _read_bounds(bounds, request, first_query, table.shape[1], tiling)
 
     @pl.loop(0, tiling.queries)
-    def _(j: Array) -> None:
+    def _load(j: Array) -> None:
         plgpu.copy_gmem_to_smem(heads_of(q, j), rows_of(j), rows_loaded)
 
-    # The blocks of a cluster take the tile's pages in turn.
+    # A tile's splits take its pages in turn.
     first_page = lax.div(begin, TILE) + split
     pages = jnp.maximum(lax.div(end + TILE - 1, TILE) - first_page, 0)
     steps = lax.div(pages + tiling.splits - 1, tiling.splits)
@@ -187,41 +226,63 @@ def _kernel(
     empty = hopper.Softmax.empty(), hopper.zero_tile(width)
     softmax, acc = lax.fori_loop(0, steps, absorb, empty)
     reciprocal, tile_lse = softmax.finish()
-    acc *= hopper.across(reciprocal, width)
-    live_queries = jnp.minimum(queries - first_query, tiling.queries)
-
+    hopper.store_unoptimized(rows, (acc * hopper.across(reciprocal, width)).astype(out.dtype))
+    plgpu.commit_smem()
     if tiling.splits == 1:
-        lse[tile] = tile_lse
-        hopper.store_unswizzled(rows, acc.astype(out.dtype))
-        plgpu.commit_smem()
 
-        @pl.loop(0, live_queries)
-        def _(j: Array) -> None:
+        @pl.loop(0, jnp.minimum(queries - first_query, tiling.queries))
+        def _store(j: Array) -> None:
             plgpu.copy_smem_to_gmem(rows_of(j), heads_of(out, j))
 
-        plgpu.wait_smem_to_gmem(0)
-        return
+        lse[tile] = tile_lse
+    else:
+        part_out, part_lse = (part.at[(*tile, split)] for part in parts)
+        plgpu.copy_smem_to_gmem(rows.at[: tiling.rows], part_out)
+        part_lse[...] = tile_lse
+    plgpu.wait_smem_to_gmem(0)
+    if tiling.clustered:
+        _share_global_writes(parts_stored)
+        _merge(parts[0], parts[1], out, lse, tile, split, tiling)
 
-    part_outs, part_lses = (part.at[tile] for part in parts)
-    part_outs[split] = acc
-    part_lses[split] = tile_lse
-    _share_global_writes(parts_stored)
-    # Each block merges every `splits`-th row. All loads come before any store, so they overlap.
-    merged = []
-    for first in range(0, tiling.queries * tiling.heads, tiling.splits):
-        row = first + split
-        outs = [hopper.load_row(part_outs.at[s, row]) for s in range(tiling.splits)]
-        lses = [part_lses[s, row] for s in range(tiling.splits)]
-        merged.append((row, *hopper.absorb_parts((hopper.LOWEST, 0.0, 0.0), outs, lses)))
 
-    def store(row: Array, peak: Array, total: Array, acc: Array) -> None:
-        j, head = hopper.divide(row, tiling.heads)
-        result = (acc * hopper.reciprocal(total)).astype(out.dtype)
-        out[request, first_query + j, first_head + head] = result
-        lse[(*tile, row)] = peak + jnp.log(total)
+def _merge(
+    part_outs: Ref,
+    part_lses: Ref,
+    out: Ref,
+    lse: Ref,
+    tile: tuple[Array, Array, Array],
+    split: Array,
+    tiling: _Tiling,
+) -> None:
+    """Merges every `splits`-th row of a tile. All loads come before any store, so they overlap."""
+    request, head_tile, query_tile = tile
+    rows = [split + first for first in range(0, tiling.rows, tiling.splits)]
+    parts = part_outs.at[tile], part_lses.at[tile]
+    merged = [_merge_row(*parts, jnp.minimum(row, tiling.rows - 1)) for row in rows]
 
-    for row, *state in merged:
-        pl.when(row < live_queries * tiling.heads)(functools.partial(store, row, *state))
+    def store(row: Array, row_out: Array, row_lse: Array) -> None:
+        j, h = hopper.divide(row, tiling.heads)
+        query, head = query_tile * tiling.queries + j, head_tile * tiling.heads + h
+
+        @pl.when((row < tiling.rows) & (query < out.shape[1]))
+        def _() -> None:
+            out[request, query, head] = row_out.astype(out.dtype)
+            lse[(*tile, row)] = row_lse
+
+    for row, result in zip(rows, merged, strict=True):
+        store(row, *result)
+
+
+def _merge_row(outs: Ref, lses: Ref, row: Array) -> tuple[Float[Array, " width"], Float[Array, ""]]:
+    splits, _, width = outs.shape
+    # A row is too short to divide between warps, so each reads all of it.
+    tiling = plgpu.Tiling(((width,), (width // 32,)))
+    layout = plgpu.Layout.TILED(tiling, (plgpu.Replicated(4),), (-2,), -1)
+    parts = [plgpu.load(outs.at[n, row], layout=layout, optimized=False) for n in range(splits)]
+    empty = hopper.Merge(*map(jnp.float32, (hopper.LOWEST, 0, 0)))
+    return empty.absorb(parts, [lses[n, row] for n in range(splits)], jnp.asarray).finish(
+        jnp.asarray
+    )
 
 
 def _read_bounds(

@@ -55,7 +55,7 @@ def paged_mla(
     tiles = pl.cdiv(rows, TILE)
     lanes, shares = _choose_grid(tiles)
     plan = plan_work(key_limits, heads, capacity=page_table.shape[1] * TILE)
-    outputs = plgpu.kernel(
+    out, lse, part_outs, part_lses = plgpu.kernel(
         functools.partial(_kernel, heads=heads, scale=scale),
         out_type=[
             jax.ShapeDtypeStruct((batch, q.shape[1], value_width), q.dtype),
@@ -71,7 +71,7 @@ def paged_mla(
         compiler_params=hopper.compiler_params(auto_barriers=False),
         kernel_name="paged_mla",
     )(q, pool, page_table, key_limits, plan)
-    out, lse = merge_parts(*outputs, plan)
+    out, lse = merge_parts(out, lse, part_outs, part_lses, plan)
     shape = (batch, queries, heads)
     results = out[:, :rows].reshape(*shape, value_width), lse[:, :rows].reshape(shape)
     return hopper.varying_like(results, q, pool, page_table, key_limits)
@@ -126,7 +126,8 @@ def _kernel(
             pages = jnp.minimum((share + 1) * quota - begin, item_pages) - first_page
             request, group = hopper.divide(item, groups)
             work = Segment(pool, table, request, first_page, pages, key_end, turn)
-            role(work, group * lanes + lane, pages == item_pages, part_slot(share, quota, begin))
+            slot = part_slot(share, lax.div(begin, quota))
+            role(work, group * lanes + lane, pages == item_pages, slot)
             return turn + 1 + pages
 
         lax.fori_loop(0, stop_item - first_item, visit, jnp.int32(0))

@@ -105,8 +105,8 @@ def _start(shared: Shared, work: Segment, q: Ref) -> tuple[Array, Array]:
     fetch_page(0)
     _fetch_rotary(shared, pages[0], work.stage(0))
     plgpu.barrier_wait(shared.accumulated)  # The last segment's output has left the ring.
-    plgpu.barrier_wait(shared.loaded.at[stage])
     fetch_page(1)
+    plgpu.barrier_wait(shared.loaded.at[stage])
     q_low, q_high = shared.latents[stage, 0], shared.latents[stage, 1, :, : _IN_REGISTERS - _HALF]
     plgpu.commit_smem()
     fetch_page(2)

@@ -37,6 +37,7 @@ def page_count(key_end: Array, page_size: int) -> Array:
 def make_plan(key_ends: Int[Array, " items"], page_size: int, shares: int) -> Plan:
     """Share `s` has positions `s * quota` to `(s + 1) * quota`, which meet the items it names."""
     pages = page_count(key_ends, page_size)
+    # Packed tightly, items are cut wherever a share ends. Aligned, each begins a share of its own.
     packed = (pages.sum(keepdims=True) + _ITEM_COST * (len(pages) - 1) + shares - 1) // shares
     quotas = jnp.maximum(packed + jnp.arange(-_ITEM_COST, _SLACK + 1), 1)
     fits = lax.div(pages + quotas[:, None] - 1, quotas[:, None]).sum(axis=1) <= shares
@@ -50,6 +51,9 @@ def make_plan(key_ends: Int[Array, " items"], page_size: int, shares: int) -> Pl
     return Plan(begins, key_ends, quota, first_items, stop_items)
 
 
-def part_slot(share: Array, quota: Array, begin: Array) -> Array:
-    """Where a share keeps its part of the item at `begin`. Only its first and last can be parts."""
-    return 2 * share + (begin >= share * quota).astype(jnp.int32)
+def part_slot(share: Array, first_share: Array) -> Array:
+    """Where a share keeps its part of an item that begins in `first_share`.
+
+    A share has at most two parts: of an item that it carries on, and of one that it begins.
+    """
+    return 2 * share + 1 - jnp.minimum(share - first_share, 1)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels
+from pallas_kernels.gqa import gpu as gqa_gpu
 from tests.kernels.backends import BACKENDS, each_backend
 from tests.kernels.problems import QWEN3, SMOLLM2, Heads, causal, make_problem, mla
 
@@ -68,6 +69,7 @@ def test_windows(backend, starts, limits):
         (mla(128), 2, [65, 190]),
         (SMOLLM2, 1, [700]),
         (SMOLLM2, 64, [64, 200]),
+        (QWEN3, 1, [1900]),
         (QWEN3, 17, [150]),
         (Heads(4, 4, 128), 5, [70, 300]),
         (Heads(7, 1, 128), 10, [600]),
@@ -123,6 +125,13 @@ def test_pool_past_4_gib(backend, shape):
         problem.q, pools, problem.table + low_pages, problem.limits, None, backend.implementation
     )
     problem.check_result(result, backend.tolerance)
+
+
+@pytest.mark.slow
+@each_backend(only=lambda backend: backend.implementation == "mosaic_gpu" and backend.interpreted)
+def test_splits_too_many_for_clusters_merge_in_a_second_kernel(backend, monkeypatch):
+    monkeypatch.setattr(gqa_gpu, "_MOST_CLUSTERED_BLOCKS", 0)
+    make_problem(Heads(5, 1, 64), [[700, 0, 70]], backend.dtype, max_pages=16).check(backend)
 
 
 @each_backend(slow=interpreted)

@@ -24,20 +24,21 @@ def slow(*values):
 
 
 @pytest.mark.parametrize(
-    ("shape", "batch", "queries", "window"),
+    ("shape", "batch", "queries", "window", "kernels"),
     [
-        (mla(16), 1, 6, False),
-        (SMOLLM2, 1, 1, False),
-        (QWEN3, 64, 16, True),
-        slow(mla(20), 200, 1, False),
-        slow(mla(128), 2, 64, False),
-        slow(SMOLLM2, 1, 64, True),
-        slow(SMOLLM2, 1024, 1, False),
-        slow(Heads(8, 8, 128), 1, 64, False),
+        (mla(16), 1, 6, False, 2),
+        (SMOLLM2, 1, 1, False, 1),
+        (QWEN3, 64, 16, True, 1),
+        slow(QWEN3, 1, 6, False, 2),
+        slow(mla(20), 200, 1, False, 2),
+        slow(mla(128), 2, 64, False, 1),
+        slow(SMOLLM2, 1, 64, True, 2),
+        slow(SMOLLM2, 1024, 1, False, 1),
+        slow(Heads(8, 8, 128), 1, 64, False, 2),
     ],
     ids=str,
 )
-def test_layers_share_one_lowering(shape, batch, queries, window):
+def test_layers_share_one_lowering(shape, batch, queries, window, kernels):
     limits = causal([100] * batch, queries)
     starts = limits // 2 if window else None
     problem = make_problem(
@@ -45,8 +46,7 @@ def test_layers_share_one_lowering(shape, batch, queries, window):
     )
     with pretend_device():
         text = lower(lambda *args: [problem.attend(*args) for _ in range(3)], *problem.arguments)
-    merges = bool(shape.value_width) and shape.heads * queries < 64 * 128
-    assert kernels_in(text) == 1 + merges
+    assert kernels_in(text) == kernels
 
 
 @pytest.mark.parametrize("shape", [mla(16), SMOLLM2], ids=str)

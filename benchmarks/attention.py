@@ -1,0 +1,158 @@
+"""Checks and times the Hopper attention kernels against FlashInfer, on the same inputs.
+
+    python -m benchmarks.attention [SHAPE ...] [--output FILE]
+
+Needs a Hopper GPU, torch, nvcc and flashinfer-python. Each side runs many calls over four rotating
+pools, so that no call finds its keys in the L2 cache, and both are timed by the same clock.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_kernels
+from benchmarks import attention_peer
+from benchmarks.attention_shapes import MLA_SHAPES, SHAPES, Shape
+from pallas_kernels.mla.gpu import plan_work
+
+PAGE_SIZE = 64
+POOLS = 4
+PASSES = 8
+TOLERANCE = 5e-3
+
+
+def make_inputs(shape: Shape, normal: Callable[..., Any]) -> tuple[Any, ...]:
+    """Outputs and queries for each call, the pools, a shuffled page table and causal limits."""
+    lengths = np.array(shape.lengths, np.int32)
+    counts = -(-lengths // PAGE_SIZE)
+    table = np.full((len(lengths), max(counts.max(), 128)), -1, np.int32)
+    used = np.arange(table.shape[1]) < counts[:, None]
+    table[used] = np.random.default_rng(0).permutation(counts.sum())
+    limits = lengths[:, None] - np.arange(shape.queries, dtype=np.int32)[::-1]
+    rows = (*limits.shape, shape.heads)
+    outs = [np.full((*rows, shape.value_width), np.nan, jnp.bfloat16)] * shape.calls
+    qs = [normal(*rows, shape.width) for _ in range(shape.calls)]
+    pool = (int(counts.sum()), PAGE_SIZE, max(shape.kv_heads, 1) * shape.width)
+    pools = [[normal(*pool) for _ in range(2 if shape.kv_heads else 1)] for _ in range(POOLS)]
+    return outs, qs, pools, table, limits
+
+
+def program(shape: Shape) -> Any:
+    """Passes in a loop on the device. Like a model's layers, the calls of a pass share a plan."""
+
+    def attend(*args: jax.Array) -> jax.Array:
+        options = {"scale": shape.scale, "implementation": "mosaic_gpu"}
+        if shape.kv_heads:
+            return pallas_kernels.paged_gqa(*args, **options)[0]
+        return pallas_kernels.paged_mla(*args, value_width=shape.value_width, **options)[0]
+
+    def run(outs: Any, qs: Any, pools: Any, table: jax.Array, limits: jax.Array) -> list[jax.Array]:
+        def one_pass(n: jax.Array, _: Any) -> list[jax.Array]:
+            paging = table, limits + n // PASSES  # Adds 0, but XLA cannot hoist the pass.
+            return [attend(q, *pools[i % POOLS], *paging) for i, q in enumerate(qs)]
+
+        return jax.lax.fori_loop(0, PASSES, one_pass, outs)
+
+    # Writing to the same buffers each time lets XLA replay its CUDA graph unchanged.
+    return jax.jit(run, donate_argnums=0)
+
+
+def microseconds(launch: Callable[[Any], Any], state: Any, wait: Callable, calls: int) -> float:
+    """The time of a call: the median of five runs of three launches back to back."""
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        for _ in range(3):
+            state = launch(state)
+        wait(state)
+        times.append((time.perf_counter() - start) / (3 * calls))
+    return round(1e6 * statistics.median(times[1:]), 1)
+
+
+def planning_program(shape: Shape) -> Any:
+    """MLA's plan alone, many times, each depending on the last."""
+
+    def one_pass(_: jax.Array, limits: jax.Array) -> jax.Array:
+        for _ in range(shape.calls):
+            plan = plan_work(limits, shape.heads, capacity=max(shape.lengths))
+            limits += jnp.minimum(sum(x[-1] for x in jax.lax.optimization_barrier(plan)), 0)
+        return limits
+
+    return jax.jit(lambda limits: jax.lax.fori_loop(0, PASSES, one_pass, limits), donate_argnums=0)
+
+
+def prepare(shape: Shape) -> Callable[[], dict[str, Any]]:
+    """Compiles, and returns the measurement, which needs the card to itself."""
+    examples = make_inputs(shape, lambda *dims: jax.ShapeDtypeStruct(dims, jnp.bfloat16))
+    run = program(shape).lower(*examples).compile()
+    plan = None if shape.kv_heads else planning_program(shape).lower(examples[-1]).compile()
+    calls = PASSES * shape.calls
+    attention_peer.warm_up()
+
+    def measure() -> dict[str, Any]:
+        outs, *inputs = jax.device_put(make_inputs(shape, attention_peer.random_normal))
+        error = attention_peer.error_against_float64(shape, *inputs)
+        outs = run(outs, *inputs)
+        row = {"floor_us": round(shape.floor_us(), 1), "error": error(outs[0])}
+        row["us"] = microseconds(lambda x: run(x, *inputs), outs, jax.block_until_ready, calls)
+        assert row["error"] < TOLERANCE, row
+        # Each head width costs FlashInfer a long compilation, so the small model goes without.
+        if shape.width > 64:
+            replay, out = attention_peer.flashinfer_graph(shape, PASSES, *inputs)
+            peer_us = microseconds(replay, None, attention_peer.synchronize, calls)
+            row |= {"flashinfer_us": peer_us, "ratio": round(row["us"] / peer_us, 3)}
+            assert error(out) < TOLERANCE, "the peer solved another problem"
+        if plan:
+            limits = jax.device_put(examples[-1])
+            row["planning_us"] = microseconds(plan, limits, jax.block_until_ready, calls)
+        return row
+
+    return measure
+
+
+def worker(name: str, compiled: Any, card: Any) -> dict[str, Any]:
+    """Shapes compile side by side, each in a process, and then take turns on the card."""
+    try:
+        measure = prepare(SHAPES[name])
+    finally:
+        compiled.wait()
+    with card:
+        row = measure()
+        attention_peer.release_memory()
+    print(name, row, flush=True)
+    return row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("shapes", nargs="*", choices=SHAPES, metavar="SHAPE")
+    parser.add_argument("--output", type=Path, help="write the results here as JSON")
+    args = parser.parse_args()
+    names = args.shapes or list(SHAPES)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, context.Pool(len(names)) as pool:
+        turns = manager.Barrier(len(names)), manager.Lock()
+        rows = pool.starmap(worker, [(name, *turns) for name in names], chunksize=1)
+    shapes = dict(zip(names, rows, strict=True))
+    report = {**attention_peer.describe_setup(), "shapes": shapes}
+    if shapes.keys() >= MLA_SHAPES.keys():
+        mean = statistics.geometric_mean(shapes[name]["ratio"] for name in MLA_SHAPES)
+        report["mla_geometric_mean"] = round(mean, 3)
+        print(f"MLA takes {mean:.3f} of FlashInfer's time (geometric mean)")
+    if args.output:
+        args.output.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
