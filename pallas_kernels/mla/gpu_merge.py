@@ -52,10 +52,7 @@ def merge_parts(
         request, group = hopper.divide(item, groups)
         first_row = lax.axis_index("rows") * block[0]
         first_column = lax.axis_index("columns") * block[1]
-        rows, columns = (
-            pl.ds(first_row, block[0]),
-            pl.ds(first_column, block[1]),
-        )
+        rows, columns = pl.ds(first_row, block[0]), pl.ds(first_column, block[1])
         out_rows = pl.ds(group * item_rows + first_row, block[0])
         wanted = (first_share < last_share) & (out_rows.start < out.shape[1])
 
@@ -64,9 +61,8 @@ def merge_parts(
             for n in range(at_once):
                 share = first_share + i * at_once + n
                 slot = part_slot(jnp.minimum(share, last_share), first_share)
-                outs.append(
-                    plgpu.load(parts_ref.at[slot, rows, columns], layout=layout, optimized=False)
-                )
+                part = parts_ref.at[slot, rows, columns]
+                outs.append(plgpu.load(part, layout=layout, optimized=False))
                 part_lse = plgpu.load(part_lses.at[slot, rows], layout=row_layout, optimized=False)
                 lses.append(part_lse + jnp.where(share <= last_share, 0.0, -jnp.inf))
             return state.absorb(outs, lses, across)
