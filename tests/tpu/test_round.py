@@ -44,7 +44,7 @@ EXPERTS = MoEConfig(width=2048, experts=16, experts_per_token=8, shared_experts=
 BATCH, LENGTH, DRAFTS, VOCAB_SIZE = 7, 81_920, 2, 1024
 
 
-def compile_round(generation, family, attention, hidden):
+def compile_round(generation, family, attention, hidden, **options):
     """Two layers, of which the second has experts and shares any indexer, and an MTP layer."""
     last = LayerConfig(hidden=hidden, attention=attention, mlp=EXPERTS)
     layers = (
@@ -68,7 +68,8 @@ def compile_round(generation, family, attention, hidden):
     with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
         target, drafter, state = placed(jax.eval_shape(build), layout.sharding(jax.P()))
         state = state.replace(cache=split(state.cache), draft_cache=split(state.draft_cache))
-        program = jax.jit(step, donate_argnums=2).lower(target, drafter, state).compile().as_text()
+        lowered = jax.jit(step, donate_argnums=2).lower(target, drafter, state)
+    program = lowered.compile(options).as_text()
 
     assert "all-reduce" in program
     for pool in state.cache.pools[0].values():
@@ -92,6 +93,7 @@ def test_dense_round(generation):
 
 @pytest.mark.parametrize("generation", ["v7x"])
 def test_sparse_round(generation):
-    kernels = compile_round(generation, "glm_moe_dsa", GLM_5_2, 6144)
+    # Less effort halves the time that this takes to compile.
+    kernels = compile_round(generation, "glm_moe_dsa", GLM_5_2, 6144, optimization_level="O0")
     # An indexer runs in the target's first layer, in draft-extend, and for want of a seed.
     assert kernels == {"sparse_mla": ATTENTIONS, "paged_index_scores": 3, "grouped_matmul": MATMULS}
