@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from pallas_kernels.backends import target_device
+
 
 def scan[C](body: Callable[[C, Any], tuple[C, Any]], carry: C, xs: jax.Array) -> tuple[C, Any]:
     """`lax.scan`, unrolled except on a CPU.
@@ -12,4 +14,4 @@ def scan[C](body: Callable[[C, Any], tuple[C, Any]], carry: C, xs: jax.Array) ->
     On an accelerator each turn of a loop is another launch. On a CPU turns are free, and each copy
     of the body is more to compile.
     """
-    return jax.lax.scan(body, carry, xs, unroll=jax.default_backend() != "cpu")
+    return jax.lax.scan(body, carry, xs, unroll=target_device().platform != "cpu")

@@ -6,7 +6,7 @@ cache only through views, so batching, paging, sharding and prefix reuse are not
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from flax import nnx, struct
@@ -162,6 +162,10 @@ class Drafter(nnx.Module):
             raise SpecdecError(
                 f"the drafter is for another target: it taps {self.taps}, of {layers} layers"
             )
+
+    def prepared(self, target: Transformer) -> Self:
+        """An equivalent drafter that holds what it would derive from `target` in every round."""
+        return self
 
     def reach(self, draft_tokens: int) -> int:
         """How many positions, from the anchor's on, a round may write."""

@@ -1,7 +1,10 @@
 """A drafter's two ends, the embedding and the head: its own, or borrowed from the target."""
 
+import copy
 from dataclasses import dataclass
+from typing import Self
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -54,6 +57,16 @@ class NeuralDrafter(Drafter):
                 "the drafter is for another target: it expects a vocabulary and a width of "
                 f"{self.made_for}, and this one has {found}"
             )
+
+    def prepared(self, target: Transformer) -> Self:
+        """Gathering a reduced head's borrowed rows costs more than using them."""
+        if self.lm_head is not None or self.d2t is None:
+            return self
+        drafter, shape = copy.copy(self), (target.config.hidden, self.d2t.shape[0])
+        head = jax.eval_shape(lambda: Linear(*shape, rngs=nnx.Rngs(0), dtype=target.dtype))
+        head.weight = nnx.Param(jax.jit(NeuralDrafter.head)(self, target))
+        drafter.lm_head = nnx.data(head)
+        return drafter
 
     @property
     def vocab(self) -> Int[Array, "columns"] | None:

@@ -1,5 +1,8 @@
 """The base of a drafter that changes only how another one proposes."""
 
+import copy
+from typing import Self
+
 from specdec.drafters.base import Carry, Committed, Drafter
 from specdec.models.transformer import Transformer
 from specdec.models.view import LayerSpec, Pools
@@ -16,6 +19,11 @@ class Wrapper[D: Drafter](Drafter):
 
     def check(self, target: Transformer) -> None:
         self.inner.check(target)
+
+    def prepared(self, target: Transformer) -> Self:
+        wrapper = copy.copy(self)
+        wrapper.inner = self.inner.prepared(target)
+        return wrapper
 
     def reach(self, draft_tokens: int) -> int:
         return self.inner.reach(draft_tokens)

@@ -124,11 +124,11 @@ class Engine:
 
     @property
     def target(self) -> Transformer:
-        return self._runner.weights.models[0]
+        return self._runner.given.models[0]
 
     @property
     def drafter(self) -> Drafter:
-        return self._runner.weights.models[1]
+        return self._runner.given.models[1]
 
     @property
     def draft_tokens(self) -> int:

@@ -57,7 +57,7 @@ class Runner:
         self._everywhere = self.layout.sharding(P()) or make_single_device_sharding(home)
         self._blank = Settings.of([0], SamplingParams(), target.config, max_length=2)
         self._widths: set[int] = set()
-        self.weights = self._placed(target, drafter)
+        self._hold(target, drafter)
         self.state = self._allocate()
 
         # Outputs keep the inputs' shardings, or the second call would compile again.
@@ -74,13 +74,12 @@ class Runner:
         self._erase = jax.jit(programs.erase_draft_pages, donate_argnums=0, out_shardings=state)
 
     def swap(self, target: Transformer, drafter: Drafter) -> None:
-        new, old = programs.Weights.of(target, drafter), self.weights
-        if new.structure != old.structure or any(
-            a.shape != b.shape for a, b in zip(new.leaves, old.leaves, strict=True)
-        ):
+        new, old = programs.Weights.of(target, drafter), self.given
+        shapes = [[x.shape for x in weights.leaves] for weights in (new, old)]
+        if new.structure != old.structure or shapes[0] != shapes[1]:
             raise SpecdecError("new weights must come in a model with the same configuration")
         leaves = [a.astype(b.dtype) for a, b in zip(new.leaves, old.leaves, strict=True)]
-        self.weights = self._placed(*new.replace(leaves=leaves).models)
+        self._hold(*old.replace(leaves=leaves).models)
         self.__dict__.pop("identity", None)
 
     def recover(self) -> None:
@@ -206,6 +205,11 @@ class Runner:
 
     def _alone(self, seat: Seat) -> np.ndarray:
         return np.where(np.arange(self.sizes.shards) == seat.shard, seat.slot, NOWHERE).astype("i4")
+
+    def _hold(self, target: Transformer, drafter: Drafter) -> None:
+        self.given = self._placed(target, drafter)
+        target, drafter = self.given.models
+        self.weights = self._placed(target, drafter.prepared(target))
 
     def _placed(self, target: Transformer, drafter: Drafter) -> programs.Weights:
         if self.layout.mesh is None:

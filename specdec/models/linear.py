@@ -1,10 +1,16 @@
 """Matrices as checkpoints store them: `[out, in]`, under the name `weight`."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
+
+from pallas_kernels.backends import target_device
+
+_FEW_ROWS = 48
 
 
 def einsum(spec: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
@@ -18,7 +24,14 @@ def project(
     weight: Float[Array, "out inputs"],
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "... out"]:
-    return einsum("...i,oi->...o", x.astype(weight.dtype), weight, dtype)
+    x, count = x.astype(weight.dtype), math.prod(x.shape[:-1])
+    if count > _FEW_ROWS or target_device().platform != "cpu":
+        return einsum("...i,oi->...o", x, weight, dtype)
+    # A CPU repacks a product's right operand, which for a few rows costs more than the product.
+    # So the weight goes on the left, against whole vectors of rows, and the barrier keeps it there.
+    rows = jnp.pad(x.reshape(count, -1), ((0, -count % 8 if count > 4 else 0), (0, 0)))
+    out = jax.lax.optimization_barrier(einsum("oi,ri->or", weight, rows, dtype))
+    return out.T[:count].reshape(*x.shape[:-1], -1)
 
 
 def random_matrix(shape: tuple[int, ...], rngs: nnx.Rngs, dtype: DTypeLike) -> nnx.Param:

@@ -3,9 +3,11 @@
 import jax
 import pytest
 
-from specdec import Handoff, SamplingParams, make_mesh
+from specdec import Handoff, SamplingParams, SpecdecError, make_mesh
 from specdec.testing import tiny_drafter
+from specdec.testing.checks import assert_drafts_match_reference
 from tests.helpers import (
+    ATOL,
     PAIRS,
     Scripted,
     assert_no_page_is_held,
@@ -182,3 +184,15 @@ def test_new_weights_leave_nothing_stale_and_compile_nothing(compilations):
     before = job.token_ids
     (rest,) = alone((target, new_drafter), [TEXT + before], cache_pages=SMALL_POOL)
     assert job.result().token_ids == (before + rest.token_ids)[:24]
+
+
+def test_a_borrowed_reduced_head_follows_the_targets_new_weights():
+    (target, drafter), (new_target, _) = pair("eagle3"), pair("eagle3", seed=8)
+    drafter.lm_head = None
+    engine = engine_for(target, drafter, cache_pages=SMALL_POOL)
+    engine.warm_up()
+    engine.update_weights(target=new_target)
+    assert engine.drafter.lm_head is None
+    assert_drafts_match_reference(new_target, drafter, engine.generate([TEXT], PARAMS), 3, ATOL)
+    with pytest.raises(SpecdecError, match="same configuration"):
+        engine.update_weights(target=pair("eagle3", max_length=99)[0])
