@@ -129,7 +129,7 @@ def test_ranks_agree_on_the_exact_global_top_k(ranks, interleave, scores):
         np.testing.assert_allclose(attended, attention(q[0, row], latents[best]), atol=1e-5)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_node_never_chooses_another_branch_however_high_it_scores(ranks):
     # Seven cached tokens, the anchor, and two branches of two nodes.
     scores = np.array([5, 1, 1, 7, 1, 1, 6, 2, 900, 800, 5, 8], "f4")
