@@ -7,6 +7,7 @@ real text, while `Forced` knows the right drafts.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,31 +29,21 @@ def _model(family: str, vocab: int, *layers: c.LayerConfig) -> c.ModelConfig:
     return c.ModelConfig(family=family, vocab_size=vocab, layers=layers, max_length=32_768)
 
 
-_SMOL = c.GQAConfig(heads=9, kv_heads=3, head_dim=64)
-_QWEN = c.GQAConfig(heads=32, kv_heads=8, head_dim=128, qk_norm=True)
-_LITE = c.MLAConfig(heads=16, q_rank=None, kv_rank=512, nope_dim=128, rope_dim=64, value_dim=128)
-_EXPERTS = c.MoEConfig(
-    width=1408,
-    experts=64,
-    experts_per_token=6,
-    shared_experts=2,
-    scoring="softmax",
-    normalize=False,
-)
+def _layer(hidden: int, attention: Any, mlp: int | c.MoEConfig) -> c.LayerConfig:
+    wide = c.MLPConfig(width=mlp) if isinstance(mlp, int) else mlp
+    return c.LayerConfig(hidden=hidden, attention=attention, mlp=wide)
+
+
+_SMOL = _layer(576, c.GQAConfig(heads=9, kv_heads=3, head_dim=64), 1536)
+_QWEN = _layer(4096, c.GQAConfig(heads=32, kv_heads=8, head_dim=128, qk_norm=True), 12_288)
+_MLA = c.MLAConfig(heads=16, q_rank=None, kv_rank=512, nope_dim=128, rope_dim=64, value_dim=128)
+_MOE = c.MoEConfig(width=1408, experts=64, experts_per_token=6, shared_experts=2, scoring="softmax")
+_LITE = [_layer(2048, _MLA, 10_944), *26 * [_layer(2048, _MLA, _MOE)]]
 MODELS = {
-    "smollm2-135m": _model(
-        "llama", 49_152, *30 * [c.LayerConfig(hidden=576, attention=_SMOL, mlp=c.MLPConfig(width=1536))]
-    ),
-    "qwen3-8b": _model(
-        "qwen3", 151_936, *36 * [c.LayerConfig(hidden=4096, attention=_QWEN, mlp=c.MLPConfig(width=12_288))]
-    ),
-    "deepseek-v2-lite": _model(
-        "deepseek_v2",
-        102_400,
-        c.LayerConfig(hidden=2048, attention=_LITE, mlp=c.MLPConfig(width=10_944)),
-        *26 * [c.LayerConfig(hidden=2048, attention=_LITE, mlp=_EXPERTS)],
-    ),
-}  # fmt: skip
+    "smollm2-135m": _model("llama", 49_152, *30 * [_SMOL]),
+    "qwen3-8b": _model("qwen3", 151_936, *36 * [_QWEN]),
+    "deepseek-v2-lite": _model("deepseek_v2", 102_400, *_LITE),
+}
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -96,7 +87,7 @@ def random_drafter(method: str, target: Transformer) -> Drafter:
                 layers=5 * (layer,),
                 causal=5 * (False,),
                 vocab=vocab,
-                taps=tuple(range(2, depth, depth // 4 - 1))[:5],
+                taps=tuple(2 + n * (depth - 4) // 4 for n in range(5)),
                 target_hidden=layer.hidden,
                 block_size=16,
                 mask_token_id=0,
@@ -121,5 +112,5 @@ class Forced(Wrapper):
         ahead = jnp.arange(context.draft_tokens)
         tokens = context.anchor[:, None] + 1 + ahead + 100 * (ahead >= self.right)
         # The compiler cannot know that this is zero, so it must keep the real drafts.
-        tokens = (tokens + self.zero * draft.tokens) % target.config.vocab_size
-        return draft.replace(tokens=tokens), pools
+        tokens = (tokens + self.zero * draft.tokens.sum()) % target.config.vocab_size
+        return draft.replace(tokens=tokens, valid=jnp.ones(tokens.shape, bool)), pools

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -167,13 +166,6 @@ class Merge(NamedTuple):
 
     def finish(self, spread: Callable[[Array], Array]) -> tuple[Array, Array]:
         return self.weighted * spread(_reciprocal(self.total)), self.peak + jnp.log(self.total)
-
-
-def varying_like[T](results: T, *operands: Array | None) -> T:
-    """Tells `shard_map` that a kernel's results differ between ranks wherever its operands do."""
-    types = [jax.typeof(x) for x in jax.tree.leaves(operands)]
-    axes = tuple({axis for t in types for axis in t.manual_axis_type.varying})
-    return lax.pcast(results, axes, to="varying") if axes else results
 
 
 def chunk(index: Array | int, size: int) -> pl.Slice:

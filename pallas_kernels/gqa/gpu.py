@@ -22,6 +22,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import hopper
 from pallas_kernels.backends import Shaped
 from pallas_kernels.hopper import TILE, Ref
+from pallas_kernels.varying import varying_like
 
 _STAGES = 3
 _MOST_SPLITS = 16  # The largest cluster.
@@ -128,7 +129,7 @@ def paged_gqa(
     # XLA drops this when the caller has no use for the lse.
     lse = lse[..., : tiling.rows].reshape(*grid[:2], -1, tiling.heads)
     lse = lse[:, :, :queries].swapaxes(1, 2).reshape(batch, queries, heads)
-    return hopper.varying_like((out, lse), q, k_pool, v_pool, page_table, *bounds)
+    return varying_like((out, lse), q, k_pool, v_pool, page_table, *bounds)
 
 
 def _float32(*shape: int) -> jax.ShapeDtypeStruct:

@@ -14,6 +14,7 @@ from jaxtyping import Array
 from pallas_kernels import hopper
 from pallas_kernels.backends import Shaped
 from pallas_kernels.hopper import Ref
+from pallas_kernels.varying import varying_like
 
 _OUTPUTS, _INPUTS = 128, 64  # Of a block, and of one step of its loop.
 _ALIGN = 8  # A copy into the tensor cores' order starts on a multiple of this many rows.
@@ -63,7 +64,7 @@ def grouped_matmul(rows: Array, matrices: Array, group_sizes: Array) -> Array:
     row = jnp.arange(count)
     own = (ends <= row[:, None]).sum(axis=1)
     item = (tile_ends - tiles)[own] + (row - firsts[own]) // tile
-    return hopper.varying_like(products, rows, matrices, group_sizes)[
+    return varying_like(products, rows, matrices, group_sizes)[
         item * tile + row - start[item]
     ]
 

@@ -1,4 +1,4 @@
-"""Grouped matmul in plain XLA. Unlike `lax.ragged_dot` on a CPU, it reads only the groups in use."""
+"""Grouped matmul in plain XLA. Unlike `lax.ragged_dot` on a CPU, it skips the empty groups."""
 
 import jax
 import jax.numpy as jnp

@@ -20,6 +20,7 @@ from pallas_kernels.mla import gpu_block
 from pallas_kernels.mla.gpu_block import LATENT, ROTARY, Segment
 from pallas_kernels.mla.gpu_merge import merge_parts
 from pallas_kernels.mla.plan import Plan, make_plan, page_count, part_slot
+from pallas_kernels.varying import varying_like
 
 # A thread's registers. The three warpgroups start with 168 each, and can only trade them.
 _SCORER_REGISTERS, _ACCUMULATOR_REGISTERS = 184, 160
@@ -74,7 +75,7 @@ def paged_mla(
     out, lse = merge_parts(out, lse, part_outs, part_lses, plan)
     shape = (batch, queries, heads)
     results = out[:, :rows].reshape(*shape, value_width), lse[:, :rows].reshape(shape)
-    return hopper.varying_like(results, q, pool, page_table, key_limits)
+    return varying_like(results, q, pool, page_table, key_limits)
 
 
 def plan_work(key_limits: Int[Array, "batch queries"], heads: int, capacity: int) -> Plan:

@@ -63,7 +63,7 @@ class Runner:
         # Outputs keep the inputs' shardings, or the second call would compile again.
         state = jax.tree.map(lambda x: x.sharding, self.state)
         updating: Callable = partial(jax.jit, donate_argnums=1)
-        tuning = GPU_OPTIONS if home.platform == "gpu" else None
+        tuning = None if home.platform == "tpu" else GPU_OPTIONS  # a CPU checks and ignores them
         outputs = state, self._everywhere
         reporting = partial(updating, out_shardings=outputs, compiler_options=tuning)
         self._admit = updating(programs.admit, out_shardings=self._everywhere)
