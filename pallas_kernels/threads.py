@@ -25,8 +25,8 @@ WARP, WARPGROUP = 32, 128
 
 _EACH = plgpu.Layout.WG_STRIDED((WARPGROUP,), vec_size=1)
 # JAX 0.12 must be told that inline code leaves an input as it is, and JAX 0.11 cannot be.
-_INPUT = plgpu.RefType(**({"write": False} if hasattr(plgpu.RefType, "write") else {}))
-_OPERAND = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
+_INPUT = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+_OPERAND = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))  # type: ignore[abstract]
 
 
 def ids() -> Int[Array, " threads"]:
@@ -94,7 +94,8 @@ def start_gather(source: Ref, rows: Int[Array, " tile"], tile: Ref, half: Array)
     # The tile is blocks of 8 rows by 128 bytes, in which piece p of row r is at p ^ r.
     code = """{
         .reg .b32 t, row, piece, to, size; .reg .b64 from;
-        mov.u32 t, %tid.x; bfe.u32 row, t, 2, 3; and.b32 piece, t, 3; mad.lo.u32 piece, $4, 4, piece;
+        mov.u32 t, %tid.x; bfe.u32 row, t, 2, 3;
+        and.b32 piece, t, 3; mad.lo.u32 piece, $4, 4, piece;
         bfe.u32 t, t, 5, 2; mad.lo.u32 to, t, WARP_BYTES, $1; mad.lo.u32 to, row, 128, to;
         xor.b32 t, piece, row; mad.lo.u32 to, t, 16, to;
     """.replace("WARP_BYTES", str(2 * blocks * 1024))

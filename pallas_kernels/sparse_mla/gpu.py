@@ -7,7 +7,7 @@ value columns.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -109,7 +109,7 @@ def _kernel(*refs: Ref, shared: _Shared, scale: float) -> None:
     # A part is every `parts`-th tile, so that a short row is shared evenly too.
     count = lax.div(tiles[row] + parts - 1 - part, parts)
 
-    def slots_at(turn: Array | int, layout: plgpu.Layout) -> Int[Array, " tile"]:
+    def slots_at(turn: Array | int, layout: Any) -> Int[Array, " tile"]:
         tile = jnp.minimum(part + turn * parts, slots.shape[1] - 1)
         return plgpu.load(slots.at[row, tile], layout=layout, optimized=False)
 

@@ -87,7 +87,8 @@ def top_k_positions(
             keys = [threads.read(maxima, i) for i in ids]
             _select(keys, ids, k, of_groups)
 
-        ids, keys = [], []
+        ids: list[Array] = []
+        keys: list[Array] = []
         for place in (thread * picks + i for i in range(picks)):
             winner = threads.read(of_groups.winners, place) - 1
             group = jnp.where(limit > k * _GROUP, winner, place)

@@ -9,7 +9,7 @@ import pytest
 
 import pallas_kernels
 from pallas_kernels import paged_index_scores, sparse_mla, top_k_positions
-from tests.kernels.backends import each_backend
+from tests.kernels.backends import each_backend, pretend_device
 from tests.kernels.thread_models import modelled_threads
 
 # The back ends that have each operation.
@@ -103,7 +103,7 @@ def awkward_scores(length):
     return np.array(rows, np.float32)
 
 
-@backends(TOP_K)
+@backends(TOP_K, compiled=True)
 @pytest.mark.parametrize(("length", "k"), [(1024, 128), (9216, 2048), (192, 256), (67, 4)])
 def test_top_k_is_exact_and_ties_go_to_the_lower_position(backend, length, k):
     scores = awkward_scores(length)
@@ -120,13 +120,21 @@ def test_top_k_of_long_rows(backend, length):
     np.testing.assert_array_equal(positions, best_positions(scores, 2048, limits))
 
 
-@backends(TOP_K)
+@backends(TOP_K, compiled=True)
 @pytest.mark.parametrize("longest", [2304, 2305, 9216])
 def test_top_k_ignores_what_follows_a_limit(backend, longest):
     scores = awkward_scores(9216)[[0, 2, 4, 4, 0, 0]]
     limits = np.array([0, 1500, longest, 127, 128, 129], np.int32)
     positions = run(backend, top_k_positions, scores[None], 128, limits=limits[None])
     np.testing.assert_array_equal(positions[0], best_positions(scores, 128, limits))
+
+
+@backends(TOP_K)
+def test_top_k_of_a_few_short_rows(backend):
+    """All that the interpreter has time for: ties and NaN among many groups, and a row of few."""
+    scores, limits = awkward_scores(1024)[[2, 7, 5]], np.array([1021, 1024, 90], np.int32)
+    positions = run(backend, top_k_positions, scores, 32, limits=limits)
+    np.testing.assert_array_equal(positions, best_positions(scores, 32, limits))
 
 
 def check_attention(backend, positions, heads, pages, width=576, value_width=512):
@@ -204,3 +212,24 @@ def test_top_k_does_not_sort():
     text = jax.jit(top_k_positions, static_argnums=1).lower(jnp.zeros((2, 9000)), 64).as_text()
     assert "stablehlo.sort" not in text
     assert "chlo.top_k" not in text
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "heads", "index_heads", "pages"),
+    [(16, 6, 64, 32, 1280), pytest.param(1, 1, 16, 64, 2560, marks=pytest.mark.slow)],
+)
+def test_the_gpu_kernels_lower_for_cuda(batch, queries, heads, index_heads, pages):
+    def attend(index_q, weights, index_keys, q, latents, table, limits):
+        scores = paged_index_scores(index_q, weights, index_keys, table, limits)
+        positions = top_k_positions(scores, 2048, limits=limits)
+        return sparse_mla(q, latents, table, positions, scale=0.1, value_width=512)
+
+    rows, pool = (batch, queries), (batch * pages, 64)
+    floats = [(*rows, index_heads, 128), (*rows, index_heads), (*pool, 128)]
+    floats += [(*rows, heads, 576), (*pool, 576)]
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in floats]
+    shapes += [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(batch, pages), rows]]
+    with pretend_device():
+        text = jax.jit(attend).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
+    selections = 1 if pages * 64 <= 2**17 else 2
+    assert text.count("custom_call @mosaic_gpu") == 2 + selections
