@@ -2,7 +2,7 @@
 
 Nothing runs: the weights are abstract, so DeepSeek-V3's attention shapes fit any machine.
 
-    python benchmarks/communication.py
+    python -m benchmarks.communication
 """
 
 import math
@@ -27,7 +27,7 @@ _COLLECTIVE = r"= (.*?) (?:all-gather|all-reduce|all-to-all|reduce-scatter|colle
 
 
 class Traffic(NamedTuple):
-    """Bytes on one device. A collective counts as the size of its result."""
+    """Bytes on one device. A collective counts as its result, and only once if in a loop."""
 
     cache: int
     collectives: list[int]
@@ -95,7 +95,7 @@ def deepseek_v3(layers: int) -> tuple[Transformer, MTP]:
 
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 8)
-    print("layers  ranks   context  cache a device  collectives  bytes a round")
+    print("layers  ranks   context  cache a device  collectives    their bytes")
     for layers, ranks, context in [
         (1, 2, 2**16), (1, 4, 2**16), (1, 8, 2**16), (1, 8, 2**20), (2, 8, 2**20)
     ]:  # fmt: skip

@@ -9,6 +9,7 @@ from flax import struct
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Int
 
+from pallas_kernels.backends import target_device
 from specdec.cache import Cache
 from specdec.drafters.base import Carry, Drafter
 from specdec.errors import SpecdecError
@@ -102,8 +103,11 @@ class State(struct.PyTreeNode):
 
 def resolve_draft_tokens(drafter: Drafter, wanted: int | None) -> int:
     """The drafts a round: what was asked for if the drafter can give it, or else its default."""
-    if wanted is None:
+    if wanted is None and drafter.default_draft_tokens is not None:
         return drafter.default_draft_tokens
+    if wanted is None:  # Verifying one more draft is nearly free on an accelerator, not on a CPU.
+        usual = 3 if target_device().platform == "cpu" else 5
+        return min(usual, drafter.max_draft_tokens or usual)
     if not isinstance(wanted, int) or wanted < 1:
         raise SpecdecError(f"draft_tokens must be a whole number, at least 1, got {wanted!r}")
     most = drafter.max_draft_tokens

@@ -64,9 +64,7 @@ def grouped_matmul(rows: Array, matrices: Array, group_sizes: Array) -> Array:
     row = jnp.arange(count)
     own = (ends <= row[:, None]).sum(axis=1)
     item = (tile_ends - tiles)[own] + (row - firsts[own]) // tile
-    return varying_like(products, rows, matrices, group_sizes)[
-        item * tile + row - start[item]
-    ]
+    return varying_like(products, rows, matrices, group_sizes)[item * tile + row - start[item]]
 
 
 def _kernel(

@@ -6,11 +6,12 @@ from typing import Any
 from specdec.checkpoints import families, speculators
 from specdec.checkpoints.reading import Reading
 from specdec.checkpoints.vocabulary import read_vocabulary
-from specdec.drafters.eagle3 import Eagle3, Eagle3Config
+from specdec.drafters.eagle3 import Eagle3Config
 from specdec.models.config import LayerConfig, ModelConfig
 
 FAMILIES = ("llama", "qwen3")
 
+_SUGGESTED_DRAFTS = 5  # The layout asks for a number, for other engines to start from.
 _AUX_IDS = "eagle_aux_hidden_state_layer_ids"
 _FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 # Switches of NVIDIA's and vLLM's variants, at the values that mean plain EAGLE-3.
@@ -79,6 +80,6 @@ def spelling(reading: Reading, path: str) -> str:
 def write(
     config: Eagle3Config, decoder: dict[str, Any], target: ModelConfig, name: str | None
 ) -> dict[str, Any]:
-    keys = speculators.envelope("eagle3", decoder, Eagle3.default_draft_tokens, target, name)
+    keys = speculators.envelope("eagle3", decoder, _SUGGESTED_DRAFTS, target, name)
     keys[_AUX_IDS] = [tap % (len(target.layers) + 1) for tap in config.taps]
     return keys | {flag: getattr(config, flag) for flag in _FLAGS}

@@ -23,7 +23,7 @@ def add_shared(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add = parser.add_argument_group("models").add_argument
     add("--target", default=DEFAULT_TARGET, help="Hub id or folder (default: %(default)s)")
     add("--drafter", default="auto", help="auto, none, ngram, mtp, a Hub id or a folder")
-    add("--draft-tokens", type=int, metavar="K", help="drafts a round (default: the drafter's)")
+    add("--draft-tokens", type=int, metavar="K", help="drafts a round (default: 5; 3 on a CPU)")
     add("--tree", type=int, nargs=2, metavar=("WIDTH", "NODES"), help="draft a tree of depth K")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32 on a CPU")
 

@@ -147,7 +147,8 @@ class Drafter(nnx.Module):
     """The target's states that `extend` gets: j is the stream after j layers, -1 its norm."""
     lookahead: int = 0
     """1 if the cache entry at a position depends on the token after it, else 0."""
-    default_draft_tokens: int = 5
+    default_draft_tokens: int | None = None
+    """None leaves it to the device."""
     max_draft_tokens: int | None = None
 
     @property

@@ -69,6 +69,6 @@ class RecurrentDrafter(NeuralDrafter):
             return (state, choice[0], pools), choice
 
         indices = jnp.arange(1, context.draft_tokens)
-        (*_, pools), later = loops.scan(draft_one, (state[:, None], first[0], pools), indices)
+        (_, _, pools), later = loops.scan(draft_one, (state[:, None], first[0], pools), indices)
         tokens, logits = (jnp.concatenate([a[None], b]) for a, b in zip(first, later, strict=True))
         return Draft.chain(tokens, logits, self.vocab), pools

@@ -67,12 +67,20 @@ class Intake:
         ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         return checked_ids("the prompt", ids, self._config.vocab_size)
 
-    def _request(self, ids: list[int], params: SamplingParams, handoff: Handoff | None) -> Request:
-        if handoff and handoff.model != self._runner.identity:
+    def _check(self, handoff: Handoff) -> None:
+        if handoff.model != self._runner.identity:
             raise SpecdecError(
                 f"the hand-off is from another model or other weights: {handoff.model}, "
                 f"but this engine has {self._runner.identity}"
             )
+        for name, width in self._runner.entry_widths.items():
+            found = handoff.entries.get(name)
+            if found is None or found.shape[1] != width:
+                raise SpecdecError(f"the hand-off lacks this engine's entry {name}, {width} wide")
+
+    def _request(self, ids: list[int], params: SamplingParams, handoff: Handoff | None) -> Request:
+        if handoff:
+            self._check(handoff)
         params = handoff.params if handoff else params
         if params.seed is None:
             params = dataclasses.replace(params, seed=self._seeds.getrandbits(63))

@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 from specdec.cache import NOWHERE, Cache
 from specdec.drafters.base import Drafter
 from specdec.models.transformer import Transformer
-from specdec.models.view import LayerSpec
+from specdec.models.view import LayerSpec, Pools
 from specdec.prefill import Chunk, prefill
 from specdec.settings import Settings
 from specdec.state import Requests, State, Status
@@ -65,12 +65,14 @@ def export(
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """One request's entries in token order, and its carry. Other shards' slots are padding."""
     part, shard = _with_tables(state, tables).take(slots), slots.argmin()
-    lengths, entries = part.requests.lengths, dict[str, Array]()
-    for side, cache in (("target", part.cache), ("draft", part.draft_cache)):
+    lengths = part.requests.lengths
+
+    def read(cache: Cache) -> Pools:
         view = cache.view(jnp.zeros_like(lengths), lengths, jnp.arange(width))
-        for layer, pool in enumerate(cache.pools):
-            entries |= {f"{side}.{layer}.{n}": x[shard] for n, x in view.read(pool).items()}
-    return entries, {name: x[shard] for name, x in _named(part.requests.carry).items()}
+        return tuple(map(view.read, cache.pools))
+
+    entries = by_entry_name(read(part.cache), read(part.draft_cache))
+    return jax.tree.map(lambda x: x[shard], (entries, _named(part.requests.carry)))
 
 
 def adopt(
@@ -126,6 +128,11 @@ def fingerprint(weights: Weights) -> Int[Array, "leaves"]:
     return jnp.stack([x.sum(dtype=jnp.uint32) for x in bits])
 
 
+def by_entry_name(target: Pools, draft: Pools) -> dict[str, Array]:
+    """Both caches' arrays under their names in a hand-off, such as "draft.0.keys"."""
+    return _named({"target": target, "draft": draft})
+
+
 def _with_tables(state: State, tables: Tables | None) -> State:
     target, draft = (None, None) if tables is None else (tables[0], tables[-1])
     return state.replace(
@@ -135,6 +142,6 @@ def _with_tables(state: State, tables: Tables | None) -> State:
 
 
 def _named(tree: Any) -> dict[str, Array]:
-    """A carry's arrays by path. A bare one is "state", as it would be called beside a seed."""
+    """Arrays by dotted path. A bare carry is "state", as it would be called beside a seed."""
     name = partial(jax.tree_util.keystr, simple=True, separator=".")
     return {name(path) or "state": x for path, x in jax.tree.leaves_with_path(tree)}

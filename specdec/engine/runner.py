@@ -97,6 +97,12 @@ class Runner:
         digest = hashlib.sha256(shapes + np.asarray(sums, "<u4").tobytes()).hexdigest()[:16]
         return f"{target.config.family}/{target.dtype}/taps{list(drafter.taps)}/{digest}"
 
+    @property
+    def entry_widths(self) -> dict[str, int]:
+        """What a hand-off must hold. A TPU stores latents wider than other devices do."""
+        pools = programs.by_entry_name(self.state.cache.pools, self.state.draft_cache.pools)
+        return {name: pool.shape[-1] for name, pool in pools.items()}
+
     def admit(self, seats: Sequence[Seat], tables: np.ndarray) -> None:
         for first in range(0, len(seats), _ADMITTED_AT_ONCE):
             self._admit_group(seats[first : first + _ADMITTED_AT_ONCE])
@@ -135,7 +141,7 @@ class Runner:
     def warm_up(self, tables: np.ndarray, demand: int) -> None:
         """Compiles the programs side by side, then runs each on padding alone."""
         sizes, slots = self.sizes, self._blank_slots(0, demand)
-        calls = [(self._decode, (slots, sizes.rounds, self.options.draft_logits))]
+        calls: list[Any] = [(self._decode, (slots, sizes.rounds, self.options.draft_logits))]
         calls += [(self._prefill, (self._blank_chunk(w), sizes.piece)) for w in sizes.chunk_widths]
         with ThreadPoolExecutor() as threads:
             lowered = (program.lower(*self._arguments(tables), *rest) for program, rest in calls)

@@ -121,7 +121,7 @@ def test_bench_compares_with_plain_decoding(run):
     lengths = [result["acceptance_length"] for result in results]
     assert report["acceptance_by_category"] == dict(zip(["long", "short"], lengths, strict=True))
     assert report["acceptance_length"] == pytest.approx(22 / sum(11 / n for n in lengths))
-    assert (report["outputs_match"], len(report["acceptance_by_position"])) == (True, 5)
+    assert (report["outputs_match"], len(report["acceptance_by_position"])) == (True, 3)
     rates = [report[run]["tokens"] / report[run]["seconds"] for run in ("speculative", "plain")]
     assert report["speedup"] == pytest.approx(rates[0] / rates[1])
     assert "12 of 12" in run("bench")[1]

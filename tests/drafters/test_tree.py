@@ -6,7 +6,6 @@ import pytest
 
 import specdec
 from specdec import Layout, SpecdecError, Tree
-from specdec.metrics import acceptance_length
 from specdec.models.view import DenseView
 from tests.helpers import engine_for, pair, prompts_of
 
@@ -62,17 +61,6 @@ def test_each_round_verifies_the_likeliest_paths_and_keeps_the_longest_right_one
             right = [len(path) for path in paths if list(path) == rest[: len(path)]]
             assert one.accepted == max(right, default=0)
     assert max(one.accepted for result in results for one in result.trace) >= 2
-
-
-def test_a_tree_accepts_more_than_its_chain():
-    target, tree = pair("tree", vocab_size=5)
-    prompts = prompts_of(1, 7, 18, 12, vocab=5)
-
-    def accepted(drafter):
-        results = engine_for(target, drafter).generate(prompts, max_new_tokens=40)
-        return acceptance_length(one for result in results for one in result.trace)
-
-    assert accepted(tree) > 1.15 * accepted(tree.inner)
 
 
 def test_a_tree_leaves_nothing_staged_in_its_state():

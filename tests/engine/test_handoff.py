@@ -103,6 +103,14 @@ def test_a_hand_off_from_other_weights_is_refused_and_costs_no_pages(engine, oth
     assert not stranger.step()
 
 
+def test_a_hand_off_with_entries_of_another_width_is_refused(engine):
+    handoff = engine.prefill(PROMPT)
+    handoff.entries["draft.0.keys"] = handoff.entries["draft.0.keys"][:, 1:]
+    with pytest.raises(SpecdecError, match=r"draft\.0\.keys, 24 wide"):
+        engine.submit(handoff)
+    assert_no_page_is_held(engine)
+
+
 def test_settings_cannot_be_changed_on_the_way(engine):
     with pytest.raises(SpecdecError, match="its own settings"):
         engine.generate([engine.prefill(PROMPT)], temperature=1)

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from specdec import Handoff, SamplingParams, SpecdecError, make_mesh
-from specdec.testing import tiny_drafter
+from specdec.testing import METHODS, tiny_drafter
 from specdec.testing.checks import assert_drafts_match_reference
 from tests.helpers import (
     ATOL,
@@ -23,7 +23,6 @@ from tests.helpers import (
 PROMPTS = [TEXT, [*TEXT[:16], (TEXT[16] + 1) % 67, 5], *prompts_of(15, 16, 17, seed=1)]
 PARAMS = SamplingParams(max_new_tokens=24)
 SMALL_POOL = 9
-SPARSE = "glm_moe_dsa/mtp"
 QUICK = ["eagle3", "dflash"]
 NAMES = QUICK + [
     pytest.param(name, marks=pytest.mark.slow) for name in [*PAIRS, "tree"] if name not in QUICK
@@ -101,15 +100,10 @@ def test_chunks_of_any_size(chunk):
     assert_same(engine.generate(PROMPTS, PARAMS), alone(models, cache_pages=SMALL_POOL))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [SPARSE]
-    + [
-        pytest.param(f"glm_moe_dsa/{method}", marks=pytest.mark.slow)
-        for method in ("ngram", "eagle", "eagle3", "dflash", "dspark", "model")
-    ],
-)
-def test_everything_at_once_with_sparse_attention_ranks_and_microbatches(name):
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [method for method in METHODS if method != "none"])
+def test_everything_at_once_with_sparse_attention_ranks_and_microbatches(method):
+    name = f"glm_moe_dsa/{method}"
     models = pair(name) if "ngram" in name else scripted_pair(name, PROMPTS)
     expected = alone(models)
     devices = jax.devices()

@@ -11,11 +11,19 @@ from tests.helpers import accepted_counts, assert_same, engine_for, pair, prompt
 
 # Three requests in four slots leave a padded row, and the first is shorter than the rank count.
 PROMPTS = prompts_of(1, 6, 35)
-DRAFTERS = ["eagle", "eagle3", "mtp", "dflash", "ngram"]
-OTHERS = ["eagle3-mla", "dspark", "model", "tree", "tree-mtp"]
-QUICK = [("eagle", 2, 1), ("mtp", 3, 4), ("dflash", 4, 8), ("tree", 2, 4)]
+DRAFTERS = ["eagle", "eagle3", "mtp", "dflash"]
+# These reach the cache as one of the above does, or not at all, so each takes one more layout.
+OTHERS = {
+    "ngram": (3, 1),
+    "eagle3-mla": (4, 4),
+    "dspark": (3, 8),
+    "model": (4, 1),
+    "tree": (3, 4),
+    "tree-mtp": (4, 8),
+}
+QUICK = [("eagle", 2, 1), ("mtp", 3, 4), ("dflash", 4, 8)]
 LAYOUTS = [*itertools.product(DRAFTERS, [2, 3, 4], [1, 4, 8])]
-LAYOUTS += [(name, *layout) for name in OTHERS for layout in [(2, 4), (3, 8), (4, 1)]]
+LAYOUTS += [(name, *layout) for name, layout in OTHERS.items()]
 
 
 def slow_unless(quick, cases):
@@ -44,7 +52,8 @@ def test_context_parallelism(name, ranks, interleave):
     assert_equals_one_device(name, mesh=mesh, cp_interleave=interleave, prefill_split=split)
 
 
-@pytest.mark.parametrize(("name",), slow_unless([("eagle3",)], [(n,) for n in DRAFTERS + OTHERS]))  # noqa: PT006
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*DRAFTERS, *OTHERS])
 def test_tensor_with_context_parallelism(name):
     engine = assert_equals_one_device(name, mesh=make_mesh(cp=2, tp=2))
     for weight in (engine.target.layers[0].self_attn.o_proj, engine.target.layers[0].mlp.up_proj):
@@ -62,10 +71,12 @@ def test_data_tensor_and_context_parallelism_in_a_mesh_of_the_callers():
     assert_same(engine.generate(handoffs), expected)
 
 
+@pytest.mark.slow
 def test_heads_that_do_not_divide_are_replicated():
     assert_equals_one_device("eagle", mesh=make_mesh(tp=4))  # two KV heads
 
 
+@pytest.mark.slow
 def test_sampling_does_not_depend_on_the_mesh():
     models, settings = (
         pair("eagle"),

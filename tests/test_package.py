@@ -1,0 +1,50 @@
+"""The public surface: documented, with examples that run, and no work at import."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PUBLIC = ["specdec", "pallas_kernels"]
+PUBLIC += [f"specdec.{name}" for name in ("bench", "checkpoints", "testing", "train")]
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_every_public_name_is_in_the_manual(package):
+    manual = "".join(page.read_text() for page in PAGES)
+    names = importlib.import_module(package).__all__
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles]
+
+
+def test_the_examples_in_docstrings_hold():
+    folders = [(name, ROOT / name) for name in ("specdec", "pallas_kernels")]
+    names = [m.name for name, path in folders for m in pkgutil.walk_packages([path], f"{name}.")]
+    modules = [importlib.import_module(name) for name in names if "__main__" not in name]
+    failed, attempted = map(sum, zip(*map(doctest.testmod, modules), strict=True))
+    assert (failed, attempted > 0) == (0, True)
+
+
+def test_importing_starts_no_back_end_and_needs_no_torch():
+    program = """
+import sys, jax, specdec.cli, specdec.testing, specdec.train
+jax.config.update("jax_num_cpu_devices", 3)  # refused once a back end has started
+assert not {"torch", "transformers"} & set(sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
