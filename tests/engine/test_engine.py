@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from specdec import Engine, SamplingParams, SpecdecError, make_mesh
+from specdec import Engine, SamplingParams, SpecdecError, load_drafter, make_mesh, save_drafter
 from specdec.engine.runner import Runner
 from specdec.testing import checks, tiny_drafter, tiny_target
 from tests.helpers import (
@@ -53,9 +53,12 @@ def test_samples_of_one_prompt_differ_and_share_its_pages(engine, seed):
     assert [result.cached_tokens for result in results] == [0] + [16] * 7
 
 
-def test_generation_reaches_the_targets_last_position():
-    # A drafter has no limit of its own to outgrow: its angles come from the true positions.
-    target, drafter = pair("eagle", max_length=128)
+def test_a_drafter_with_a_short_limit_drafts_up_to_the_targets_last_position(tmp_path):
+    short, drafter = pair("eagle", max_length=32)
+    save_drafter(drafter, short, tmp_path)
+    assert '"max_position_embeddings": 32' in (tmp_path / "config.json").read_text()
+    target = tiny_target(max_length=128)
+    drafter, _ = load_drafter(tmp_path, target)
     prompts = prompts_of(30, 33, 126)
     results = engine_for(target, drafter, max_length=None, draft_tokens=4).generate(prompts)
     assert [r.token_ids for r in results] == [greedy(target, p, 128 - len(p)) for p in prompts]

@@ -77,7 +77,12 @@ def test_chunked_with_an_edge_inside_generated_text(case):
     models, expected = case
     engine = engine_for(*models, cache_pages=SMALL_POOL, prefill_tokens=7, prefix_cache=False)
     preempted = count_preemptions(engine)
-    assert_same(engine.generate(PROMPTS * 3, PARAMS), expected * 3)
+    assert_same(engine.generate(PROMPTS, PARAMS), expected)
+    job = engine.submit(TEXT, PARAMS)
+    while len(job.token_ids) < 9:
+        engine.step()
+    engine._loop.scheduler.preempt(job._request)
+    assert_same([job.result()], expected[:1])
     assert max(preempted) > 7
 
 
