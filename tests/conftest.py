@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -16,10 +18,20 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _release_programs():
-    """Thousands of live programs exhaust the process's memory maps."""
+def _forget_traces():
+    """Some tests trace patched code, which no other module may find in a cache."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _release_programs():
+    """A CPU program takes up to thousands of memory maps, and Linux allows a process 65,530."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
