@@ -5,8 +5,6 @@ from os import PathLike
 from typing import Any, Self
 
 from jax.typing import DTypeLike
-from rich.console import Console
-from rich.progress import track
 
 from specdec.drafters.base import Drafter, Plain
 from specdec.engine import loading
@@ -22,6 +20,7 @@ from specdec.engine.text import Tokenizer
 from specdec.errors import SpecdecError
 from specdec.models.transformer import Transformer
 from specdec.params import SamplingParams
+from specdec.progress import with_bar
 
 _PROGRESS_FROM = 16
 
@@ -165,15 +164,13 @@ class Engine:
         Args:
             params: For all the prompts, or one each. Repeats of a prompt under one `params` are
                 independent samples, even with a seed.
-            progress: Shows a bar. By default a long batch does, in a terminal or a notebook.
+            progress: Shows a bar in a terminal or a notebook. By default a long batch does.
             **settings: Fields of `SamplingParams`, which override `params`.
         """
         requests = self._intake.requests(as_batch(prompts), params, settings)
         jobs = [self._start(request) for request in requests]
-        console = Console(stderr=True)
-        if progress is None:
-            progress = len(jobs) >= _PROGRESS_FROM and (console.is_terminal or console.is_jupyter)
-        shown = track(jobs, "Generating", console=console, transient=True) if progress else jobs
+        wanted = len(jobs) >= _PROGRESS_FROM if progress is None else progress
+        shown = with_bar(jobs, "Generating", len(jobs)) if wanted else jobs
         try:
             return [job.result() for job in shown]
         finally:

@@ -14,8 +14,8 @@ from specdec.engine import Engine
 from specdec.engine.text import Tokenizer
 from specdec.models.transformer import Transformer
 from specdec.params import SamplingParams
+from specdec.progress import with_bar
 from specdec.train.batches import Example
-from specdec.train.progress import with_bar
 from specdec.train.self_prompts import write_prompts
 
 SHARD = 4096

@@ -21,11 +21,11 @@ from specdec.errors import SpecdecError
 from specdec.metrics import acceptance_length
 from specdec.models.transformer import Transformer
 from specdec.parallel.layout import make_mesh
+from specdec.progress import with_bar
 from specdec.train.answers import digest, identify
 from specdec.train.batches import Example, batches
 from specdec.train.drafters import new_drafter
 from specdec.train.losses import Loss, dflash_loss, dspark_loss, recurrent_loss
-from specdec.train.progress import with_bar
 from specdec.train.recipe import Recipe
 from specdec.train.resume import Saved
 from specdec.train.step import TrainState, cast, default_optimizer, train_step
