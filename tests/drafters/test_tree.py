@@ -48,7 +48,7 @@ def best_paths(target, drafter, history, width, nodes, depth):
 @pytest.mark.parametrize("name", ["eagle3", pytest.param("mtp", marks=pytest.mark.slow)])
 def test_each_round_verifies_the_likeliest_paths_and_keeps_the_longest_right_one(name):
     target, tree = pair(f"tree-{name}", vocab_size=5)
-    prompts = prompts_of(1, 7, vocab=5)
+    prompts = prompts_of(1, 7, vocab=5, seed=1)
     results = engine_for(target, tree).generate(prompts, max_new_tokens=20)
     for prompt, result in zip(prompts, results, strict=True):
         for one in result.trace[:-1]:
