@@ -8,12 +8,13 @@ import enum
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Key
+from jaxtyping import Array, Int, Key
 
-from specdec import loops
+from specdec import cutoffs
+from specdec.cutoffs import Logits
 from specdec.settings import Settings
 
-type Logits = Float[Array, "batch rows vocab"]
+_GROUP = 128
 
 
 class Purpose(enum.IntEnum):
@@ -33,10 +34,20 @@ def keys_at(
 def draw(
     logits: Logits, settings: Settings, positions: Int[Array, "batch rows"], purpose: Purpose
 ) -> Int[Array, "batch rows"]:
-    """Samples the softmax of each row; in a greedy request, takes its argmax."""
-    keys = keys_at(settings, positions, purpose)
-    noise = jax.vmap(jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[-1:])))(keys)
-    return jnp.argmax(logits + jnp.where(settings.samples[:, None, None], noise, 0), axis=-1)
+    """Samples the softmax of each row; in a greedy request, takes its argmax.
+
+    It draws a group of ids and then one of them, since noise for every id costs more than all the
+    rest of sampling. Unlike a running sum's, Gumbel's draws seldom change with rounding.
+    """
+    groups, samples = cutoffs.grouped(logits, _GROUP), settings.samples[:, None, None]
+    count, size = groups.shape[-2:]
+    gumbel = jax.vmap(jax.vmap(lambda key: jax.random.gumbel(key, (count + size,))))
+    noise = jnp.where(samples, gumbel(keys_at(settings, positions, purpose)), 0)
+
+    merit = jnp.where(samples, jax.nn.logsumexp(groups, axis=-1), groups.max(axis=-1))
+    group = jnp.argmax(merit + noise[..., :count], axis=-1)
+    members = jnp.take_along_axis(groups, group[..., None, None], axis=-2)[..., 0, :]
+    return group * size + jnp.argmax(members + noise[..., count:], axis=-1)
 
 
 def choose_draft(
@@ -45,52 +56,25 @@ def choose_draft(
     """Picks drafts, and returns with them the logits that they were really drawn from."""
 
     def sampled() -> tuple[Array, Array]:
-        # Any draft distribution is lossless, so its cut-off need not be exact to the last bit.
-        warped = warp(logits, settings, bits=16)
+        # Any draft distribution is lossless, so its cut-off need not be exact.
+        warped = warp(logits, settings, exact=False)
         return draw(warped, settings, positions, Purpose.DRAFT), warped
 
     logits = logits.astype(jnp.float32)
     return jax.lax.cond(settings.samples.any(), sampled, lambda: (logits.argmax(axis=-1), logits))
 
 
-def warp(logits: Logits, settings: Settings, bits: int = 32) -> Logits:
+def warp(logits: Logits, settings: Settings, *, exact: bool = True) -> Logits:
     """Applies temperature, top-k and top-p. Greedy requests keep their logits."""
-    samples, top_k, top_p, temperature = (
-        x[:, None, None]
-        for x in (settings.samples, settings.top_k, settings.top_p, settings.temperature)
+    rule, peak = cutoffs.Rule.of(settings), logits.max(axis=-1, keepdims=True)
+    cut = jax.lax.cond(
+        rule.cuts,
+        lambda: (cutoffs.exact if exact else cutoffs.rough)(logits, rule),
+        lambda: jnp.full_like(peak, -jnp.inf),
     )
     # Subtracting the peak first keeps a tiny temperature from overflowing.
-    gaps = (logits.max(axis=-1, keepdims=True) - logits) / jnp.where(samples, temperature, 1)
-    by_count, by_mass = samples & (top_k > 0), samples & (top_p < 1)
-
-    # Stage 0 is top-k and stage 1 top-p. One that no request asks for is skipped.
-    def cut(stage: Array, gaps: Array) -> Array:
-        weights = jnp.where(stage == 0, 1, jnp.exp(-gaps))
-        wanted = jnp.where(stage == 0, top_k, top_p * weights.sum(axis=-1, keepdims=True))
-        asked = jnp.where(stage == 0, by_count, by_mass)
-        return _keep_nearest(gaps, weights, jnp.where(asked, wanted, jnp.inf), bits)
-
-    gaps = jax.lax.fori_loop(1 - by_count.any(), 1 + by_mass.any(), cut, gaps)
-    return jnp.where(samples, -gaps, logits)
-
-
-def _keep_nearest(gaps: Logits, weights: Logits, wanted: Array, bits: int) -> Logits:
-    """Keeps the smallest gaps whose weights reach `wanted`, and makes the others infinite.
-
-    Sorting a vocabulary is slow. Non-negative floats order like their bit patterns, so this finds
-    the leading `bits` of the cut-off instead, four at a time.
-    """
-    patterns = jax.lax.bitcast_convert_type(jnp.abs(gaps), jnp.uint32)
-    digits = jnp.arange(1, 16, dtype=jnp.uint32)
-
-    def refine(cut: Array, shift: Array) -> tuple[Array, None]:
-        below = patterns[..., None, :] < (cut + (digits << shift))[..., None]
-        short = jnp.where(below, weights[..., None, :], 0).sum(axis=-1) < wanted
-        return cut + (short.sum(axis=-1, keepdims=True, dtype=jnp.uint32) << shift), None
-
-    shifts = jnp.asarray(range(28, 31 - bits, -4), jnp.uint32)
-    cut, _ = loops.scan(refine, jnp.zeros((*gaps.shape[:-1], 1), jnp.uint32), shifts)
-    return jnp.where(patterns >> (32 - bits) <= cut >> (32 - bits), gaps, jnp.inf)
+    warped = jnp.where(logits < cut, -jnp.inf, (logits - peak) / rule.temperature)
+    return jnp.where(settings.samples[:, None, None], warped, logits)
 
 
 def penalize(

@@ -96,22 +96,22 @@ def _rejection_sample(
     """Keeps draft x with probability p(x) / q(x), then draws from what is left of p."""
     assert draft.logits is not None
     batch, (_, rows, vocab) = jnp.arange(len(target)), target.shape
-    p, q = jax.nn.softmax(target), jax.nn.softmax(draft.logits.astype(jnp.float32))
+    proposal, columns = draft.logits.astype(jnp.float32), draft.tokens
     if draft.vocab is not None:
-        q = jnp.zeros_like(p[:, 1:]).at[..., draft.vocab].set(q)
-
-    def at_draft(x: Array) -> Array:
-        return jnp.take_along_axis(x, draft.tokens[..., None], axis=-1, mode="clip")[..., 0]
+        columns = (draft.vocab == draft.tokens[..., None]).argmax(axis=-1)
 
     keys = keys_at(settings, positions[:, :-1], Purpose.ACCEPT)
-    lucky = jax.vmap(jax.vmap(jax.random.uniform))(keys) * at_draft(q) < at_draft(p[:, :-1])
+    dice = jax.vmap(jax.vmap(jax.random.uniform))(keys)
+    lucky = dice * _chance(proposal, columns) < _chance(target[:, :-1], draft.tokens)
     best = draft.tokens == target[:, :-1].argmax(axis=-1)
     accepted = _leading(draft.valid & jnp.where(settings.samples[:, None], lucky, best))
 
     # After the last valid draft nothing was rejected, and all of p is left. So it is, too, where
     # rounding or a drafter's NaN leaves the difference empty.
     rejected = settings.samples & (accepted < _leading(draft.valid))
-    left = jnp.maximum(p[batch, accepted] - q[batch, jnp.minimum(accepted, rows - 2)], 0)
+    p = jax.nn.softmax(target[batch, accepted])
+    q = jax.nn.softmax(proposal[batch, jnp.minimum(accepted, rows - 2)])
+    left = jnp.maximum(p - q if draft.vocab is None else p.at[:, draft.vocab].subtract(q), 0)
     usable = rejected & (left.sum(axis=-1) > 0)
     last = jnp.where(usable[:, None], jnp.log(left), target[batch, accepted])
     token = draw(last[:, None], settings, positions[batch, accepted, None], Purpose.CORRECT)
@@ -119,6 +119,12 @@ def _rejection_sample(
     path = jnp.broadcast_to(jnp.arange(rows), positions.shape)
     drafts = jnp.pad(draft.tokens.clip(0, vocab - 1), ((0, 0), (0, 1)))
     return jnp.where(path < accepted[:, None], drafts, token), accepted, path
+
+
+def _chance(logits: Logits, columns: Int[Array, "batch rows"]) -> Float[Array, "batch rows"]:
+    """The softmax at one column of each row."""
+    picked = jnp.take_along_axis(logits, columns[..., None], axis=-1, mode="clip")[..., 0]
+    return jnp.exp(picked - jax.nn.logsumexp(logits, axis=-1))
 
 
 def _leading(flags: Bool[Array, "batch drafts"]) -> Int[Array, "batch"]:

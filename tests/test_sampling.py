@@ -1,15 +1,17 @@
 """Sampled output has the target's distribution, whatever the drafter does."""
 
+import dataclasses
 import itertools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import specdec
-from specdec import Draft, Layout, SamplingParams
+from specdec import Draft, Layout, SamplingParams, cutoffs
 from specdec.drafters.eagle import Eagle
 from specdec.sampling import Purpose, choose_draft, draw, warp
 from specdec.settings import Settings
@@ -54,9 +56,10 @@ def processed(p, temperature=1, top_k=None, top_p=1):
     p = np.asarray(p, np.float64) ** (1 / temperature)
     if top_k:
         p = np.where(p >= np.sort(p)[-top_k], p, 0)
-    order = np.argsort(-p)
-    needed = np.searchsorted(np.cumsum(p[order]) / p.sum(), top_p - 1e-9)
-    p = np.where(p >= p[order[needed]], p, 0)
+    if top_p < 1:
+        order = np.argsort(-p)
+        needed = np.searchsorted(np.cumsum(p[order]) / p.sum(), top_p - 1e-9)
+        p = np.where(p >= p[order[needed]], p, 0)
     return p / p.sum()
 
 
@@ -110,16 +113,55 @@ def test_every_way_to_turn_top_k_off_samples_the_whole_distribution(greedy_draft
         assert_frequencies(tokens, p)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_cut_offs_equal_those_found_by_sorting(seed):
-    rng = np.random.default_rng(seed)
-    logits = rng.normal(size=131).astype(np.float32).round(1 + seed) * 3  # with ties, at first
-    for _ in range(8):
-        params = {"top_k": int(rng.integers(60)), "top_p": rng.uniform(0.05, 0.99)}
-        params["temperature"] = rng.choice([0.5, 1, 2])
-        warped = jax.jit(warp)(logits[None, None], settings_for(1, **params))
-        expected = processed(np.exp(logits.astype(float)), **params)
-        np.testing.assert_allclose(jax.nn.softmax(warped)[0, 0], expected, atol=1e-5)
+def mixed_requests(vocab):
+    """Logits and settings whose cut-offs fall inside the shortlist, at its end and beyond it."""
+    rng, config = np.random.default_rng(vocab), dataclasses.replace(CONFIG, vocab_size=vocab)
+    kinds = itertools.product([None, 1, 7, 64, 65, 120], [1e-40, 0.3, 0.9, 1], [0.5, 2])
+    params = [dict(zip(("top_k", "top_p", "temperature"), kind, strict=True)) for kind in kinds]
+    logits = rng.normal(size=(len(params), 4, vocab)).astype(np.float32) * 3
+    logits[:, 1] = logits[:, 1].round()  # ties, and both zeros
+    logits[:, 2] = np.sort(logits[:, 2]) - 40  # the best are neighbours, and negative
+    logits[:, 3, 5:] = -np.inf  # fewer than k
+    rows = [Settings.of([0], SamplingParams(**one), config, 256) for one in params]
+    return logits, params, Settings.stack(rows)
+
+
+@pytest.mark.parametrize(("vocab", "platform"), [(131, "cpu"), (20_011, "cpu"), (1500, "gpu")])
+def test_cut_offs_equal_those_found_by_sorting(vocab, platform, monkeypatch):
+    monkeypatch.setattr(cutoffs, "target_device", lambda: SimpleNamespace(platform=platform))
+    logits, params, settings = mixed_requests(vocab)
+    warped = np.asarray(jax.jit(warp)(logits, settings))
+    for rows, found, one in zip(logits, warped, params, strict=True):
+        expected = np.array([processed(np.exp(row.astype(float)), **one) for row in rows])
+        np.testing.assert_array_equal(np.isfinite(found), expected > 0, err_msg=str(one))
+        np.testing.assert_allclose(special.softmax(found, axis=-1), expected, atol=1e-5)
+
+
+def test_a_batch_mate_that_needs_the_search_changes_no_cut_off():
+    logits, params, settings = mixed_requests(1500)
+    (listed,) = np.nonzero([one["top_k"] in (1, 7, 64) for one in params])
+    alone = jax.jit(warp)(*jax.tree.map(lambda x: x[listed], (logits, settings)))
+    np.testing.assert_array_equal(alone, jax.jit(warp)(logits, settings)[listed])
+
+
+def test_a_drafts_rough_cut_off_keeps_all_that_the_exact_one_does_and_little_more():
+    rng = np.random.default_rng(0)
+    logits = rng.permuted(np.tile(-2 * np.log(np.arange(1.0, 20_012)), (50, 1, 1)), axis=-1)
+    settings = settings_for(50, top_k=50, top_p=0.9)
+    exact, rough = (np.isfinite(warp(logits, settings, exact=flag)) for flag in (True, False))
+    assert (rough >= exact).all()
+    assert np.median(rough.sum(axis=-1)) == np.median(exact.sum(axis=-1)) == 5
+
+
+def test_draws_follow_the_distribution_across_and_within_groups():
+    p = np.zeros(300)
+    p[[0, 127, 128, 299]], p[130:256] = (0.2, 0.1, 0.05, 0.15), 0.5 / 126
+    with np.errstate(divide="ignore"):
+        logits = np.broadcast_to(np.log(p), (20_000, 1, 300))
+    positions = np.ones((20_000, 1), int)
+    assert_frequencies(draw(logits, settings_for(20_000), positions, Purpose.CORRECT), p)
+    greedy = settings_for(20_000, temperature=0)
+    assert not draw(logits, greedy, positions, Purpose.CORRECT).any()  # not the heaviest group's
 
 
 def test_a_tiny_temperature_is_greedy_and_not_nan():

@@ -1,0 +1,125 @@
+"""The lowest logit that top-k and top-p keep, found without sorting the vocabulary.
+
+It is usually among a row's few best logits, which are cheap to list. A search finds the others.
+"""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from pallas_kernels.backends import target_device
+from specdec import loops
+from specdec.settings import Settings
+
+type Logits = Float[Array, "batch rows vocab"]
+type CutOffs = Float[Array, "batch rows 1"]
+
+_SHORTLIST = 64
+_SORTABLE = 1024
+"""About as many values as a GPU sorts in one block."""
+
+
+class Rule(NamedTuple):
+    """Each request's settings. A `top_k` of 0 and a `top_p` of 1 keep everything."""
+
+    temperature: Float[Array, "batch 1 1"]
+    top_k: Int[Array, "batch 1 1"]
+    top_p: Float[Array, "batch 1 1"]
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        """A greedy request gets the rule that changes nothing."""
+        fields = (settings.temperature, 1), (settings.top_k, 0), (settings.top_p, 1)
+        return cls(*(jnp.where(settings.samples, x, off)[:, None, None] for x, off in fields))
+
+    @property
+    def cuts(self) -> Bool[Array, ""]:
+        return ((self.top_k > 0) | (self.top_p < 1)).any()
+
+    def weights(self, logits: Logits, peak: CutOffs, cut: CutOffs) -> Logits:
+        """Unnormalised probabilities, and 0 below `cut`."""
+        return jnp.where(logits < cut, 0, jnp.exp((logits - peak) / self.temperature))
+
+
+def exact(logits: Logits, rule: Rule) -> CutOffs:
+    best = _best(logits, min(_SHORTLIST, logits.shape[-1]))
+    cut, found = _among(best, logits, rule)
+    return jax.lax.cond(
+        found.all(),
+        lambda: cut,
+        lambda: jnp.where(found, cut, _search(logits, best[..., :1], rule)),
+    )
+
+
+def rough(logits: Logits, rule: Rule) -> CutOffs:
+    """Close enough for drafts: it lists only the best of each residue class, and never searches."""
+    maxima = grouped(logits, _SORTABLE // 2).max(axis=-2)
+    return _among(jax.lax.top_k(maxima, min(_SHORTLIST, maxima.shape[-1]))[0], logits, rule)[0]
+
+
+def grouped(logits: Logits, size: int) -> Float[Array, "batch rows groups size"]:
+    """Runs of up to `size` logits. The last is padded with -inf."""
+    size = min(size, logits.shape[-1])
+    padding = (0, 0), (0, 0), (0, -logits.shape[-1] % size)
+    return jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(*logits.shape[:-1], -1, size)
+
+
+def _best(logits: Logits, count: int) -> Float[Array, "batch rows count"]:
+    """The highest `count`, in order. They lie in the `count` groups with the highest maxima."""
+    while logits.shape[-1] > _SORTABLE:
+        groups = grouped(logits, 1 << ((logits.shape[-1] - 1) // _SORTABLE).bit_length())
+        chosen = jax.lax.top_k(groups.max(axis=-1), count)[1]
+        logits = jnp.take_along_axis(groups, chosen[..., None], -2).reshape(*chosen.shape[:-1], -1)
+    return jax.lax.top_k(logits, count)[0]
+
+
+def _among(
+    best: Float[Array, "batch rows count"], logits: Logits, rule: Rule
+) -> tuple[CutOffs, Bool[Array, "batch rows 1"]]:
+    """The cut-off as far as a list of the best logits tells it, and whether that is all."""
+
+    def highest(flags: Array) -> Array:
+        return jnp.where(flags, best, -jnp.inf).max(axis=-1, keepdims=True)
+
+    peak, count = best[..., :1], best.shape[-1]
+    kth = highest(jnp.arange(1, count + 1) == rule.top_k)
+    wanted = rule.top_p * rule.weights(logits, peak, kth).sum(axis=-1, keepdims=True)
+    short = rule.weights(best, peak, kth).cumsum(axis=-1) < wanted
+    found = jnp.where(rule.top_k > 0, rule.top_k <= count, (rule.top_p == 1) | ~short[..., -1:])
+    return jnp.maximum(kth, highest(~short & (rule.top_p < 1))), found
+
+
+def _search(logits: Logits, peak: CutOffs, rule: Rule) -> CutOffs:
+    by_count, by_mass = rule.top_k > 0, rule.top_p < 1
+
+    # Stage 0 is top-k and stage 1 top-p. One that no request asks for is skipped.
+    def narrow(stage: Array, cut: CutOffs) -> CutOffs:
+        weights = jnp.where(stage == 0, 1, rule.weights(logits, peak, cut))
+        wanted = jnp.where(stage == 0, rule.top_k, rule.top_p * weights.sum(-1, keepdims=True))
+        asked = jnp.where(stage == 0, by_count, by_mass)
+        return jnp.where(asked, jnp.fmax(cut, _reaching(logits, weights, wanted)), cut)
+
+    none = jnp.full_like(peak, -jnp.inf)
+    return jax.lax.fori_loop(1 - by_count.any(), 1 + by_mass.any(), narrow, none)
+
+
+def _reaching(logits: Logits, weights: Logits, wanted: Array) -> CutOffs:
+    """The highest cut-off that keeps `wanted` of the weights, or NaN if none does."""
+    # An accelerator pays for each pass over the logits, and a CPU for each comparison.
+    bits = 1 if target_device().platform == "cpu" else 4
+    sign, digits = jnp.uint32(1 << 31), jnp.arange(1, 1 << bits, dtype=jnp.uint32)
+
+    def as_float(rank: Array) -> Array:
+        """The floats in their order, with NaNs at both ends."""
+        return jax.lax.bitcast_convert_type(jnp.where(rank < sign, ~rank, rank ^ sign), jnp.float32)
+
+    def refine(rank: Array, shift: Array) -> tuple[Array, None]:
+        kept = logits[..., None, :] >= as_float(rank + (digits << shift))[..., None]
+        # The best logit weighs 1 and is always kept, however little is wanted.
+        enough = jnp.where(kept, weights[..., None, :], 0).sum(axis=-1) >= jnp.maximum(wanted, 1)
+        return rank + (jnp.where(enough, digits, 0).max(axis=-1, keepdims=True) << shift), None
+
+    shifts = jnp.asarray(range(32 - bits, -1, -bits), jnp.uint32)
+    return as_float(loops.scan(refine, jnp.zeros(wanted.shape, jnp.uint32), shifts)[0])
