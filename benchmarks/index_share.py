@@ -25,11 +25,11 @@ from flax import nnx
 from jax import Array
 
 import specdec
+from pallas_kernels.products import einsum
 from specdec.checkpoints import save_target
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig, without_index_share
 from specdec.models import config
-from specdec.models.linear import einsum
 from specdec.models.moe import MoE
 from specdec.models.transformer import DecoderLayer, Transformer
 from specdec.models.view import DenseView, Entries, Pool

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.products import einsum
+
 # Long enough to amortise a turn of the loop, short enough that little of the last block is waste.
 _BLOCK_KEYS = 128
 
@@ -48,13 +50,7 @@ def attend_pages(
     end = jnp.where(live, limits, 0).max(axis=1, keepdims=True)
     first_page = begin // page_size
     blocks = -(-(end - first_page * page_size).max() // block_keys)
-
-    # Float32 means float32: by default accelerators round the operands of a matmul.
-    precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
     q = q.transpose(0, 2, 1, 3, 4)
-
-    def matmul(spec: str, a: Array, b: Array) -> Array:
-        return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 
     def absorb(block: Array | int, state: _State | tuple[float, float, float]) -> _State:
         peak, total, acc = state
@@ -64,7 +60,7 @@ def attend_pages(
         )
         position = page * page_size + jnp.arange(block_keys)
         seen = (starts[..., None] <= position[:, None]) & (position[:, None] < limits[..., None])
-        scores = matmul("bhqgd,bshd->bhqgs", q, keys.astype(q.dtype)) * scale
+        scores = einsum("bhqgd,bshd->bhqgs", q, keys.astype(q.dtype), jnp.float32) * scale
         scores = jnp.where(seen[:, None, :, None], scores, -jnp.inf)
         # A weight of zero does not cancel the NaN that an unwritten slot may hold.
         written = (begin <= position) & (position < end)
@@ -74,8 +70,8 @@ def attend_pages(
         weights = jnp.exp(scores - new_peak)
         decay = jnp.exp(peak - new_peak)
         total = decay * total + weights.sum(axis=-1, keepdims=True)
-        acc = decay * acc + matmul("bhqgs,bshd->bhqgd", weights.astype(q.dtype), values)
-        return new_peak, total, acc
+        added = einsum("bhqgs,bshd->bhqgd", weights.astype(q.dtype), values, jnp.float32)
+        return new_peak, total, decay * acc + added
 
     # The peak starts finite so that a row without keys never computes inf - inf.
     empty = (float(jnp.finfo(jnp.float32).min), 0.0, 0.0)

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from pallas_kernels.products import einsum
+
 
 @jax.jit
 def grouped_matmul(rows: Array, matrices: Array, group_sizes: Array) -> Array:
@@ -12,14 +14,13 @@ def grouped_matmul(rows: Array, matrices: Array, group_sizes: Array) -> Array:
     tiles = -(-group_sizes // tile)
     tile_ends, row_starts = jnp.cumsum(tiles), jnp.cumsum(group_sizes) - group_sizes
     padded = jnp.pad(rows, ((0, tile), (0, 0)))
-    precision = "highest" if rows.dtype == jnp.float32 else None
 
     # A group's last tile spills into the rows of the next, which then overwrites them.
     def multiply(index: Array, out: Array) -> Array:
         group = (tile_ends <= index).sum()
         start = row_starts[group] + (index - tile_ends[group] + tiles[group]) * tile
         block = jax.lax.dynamic_slice_in_dim(padded, start, tile)
-        product = jnp.einsum("ri,oi->ro", block, matrices[group], precision=precision)
+        product = einsum("ri,oi->ro", block, matrices[group])
         return jax.lax.dynamic_update_slice_in_dim(out, product, start, axis=0)
 
     out = jnp.zeros((count + tile, matrices.shape[1]), rows.dtype)

@@ -6,6 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.online_softmax import take_pages
+from pallas_kernels.products import einsum
 
 # Bounds the one large intermediate, which has a product for every head.
 _BLOCK_KEYS = 2048
@@ -23,16 +24,10 @@ def paged_index_scores(
     max_pages, page_size = page_table.shape[1], pool.shape[1]
     block_pages = min(max(_BLOCK_KEYS // page_size, 1), max_pages)
     block_keys, capacity = block_pages * page_size, max_pages * page_size
-    precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
 
     def score(page: Array | int) -> Array:
         keys = take_pages(pool, lax.dynamic_slice_in_dim(page_table, page, block_pages, axis=1))
-        products = jnp.einsum(
-            "bqhd,bsd->bqhs",
-            *(q, keys.astype(q.dtype)),
-            precision=precision,
-            preferred_element_type=jnp.float32,
-        )
+        products = einsum("bqhd,bsd->bqhs", q, keys.astype(q.dtype), jnp.float32)
         scores = (weights[..., None] * jnp.maximum(products, 0)).sum(axis=2)
         seen = page * page_size + jnp.arange(block_keys) < key_limits[..., None]
         return jnp.where(seen, scores, -jnp.inf)

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.merge import merge
+from pallas_kernels.products import einsum
 
 # Every query gathers keys of its own. This many at a time, over all queries, bounds the copy.
 _GATHERED_KEYS = 2**18
@@ -28,10 +29,6 @@ def sparse_mla(
     block = min(max(_GATHERED_KEYS // (batch * queries), 64), k)
     positions = jnp.where(positions < page_table.shape[1] * page_size, positions, -1)
     positions = jnp.pad(positions, ((0, 0), (0, 0), (0, -k % block)), constant_values=-1)
-    precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
-
-    def matmul(spec: str, a: Array, b: Array) -> Array:
-        return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 
     def attend(index: Array | int) -> tuple[Array, Array]:
         chosen = lax.dynamic_slice_in_dim(positions, index * block, block, axis=2)
@@ -40,12 +37,13 @@ def sparse_mla(
         keys = pool.at[page, slot].get(mode="clip", wrap_negative_indices=False)
         # A weight of zero does not cancel the NaN that an unwritten slot may hold.
         keys = jnp.where(chosen[..., None] >= 0, keys.astype(q.dtype), 0)
-        scores = matmul("bqhd,bqsd->bqhs", q, keys) * scale
+        scores = einsum("bqhd,bqsd->bqhs", q, keys, jnp.float32) * scale
         scores = jnp.where(chosen[:, :, None] >= 0, scores, -jnp.inf)
         peak = scores.max(axis=-1, keepdims=True, initial=jnp.finfo(jnp.float32).min)
         weights = jnp.exp(scores - peak)
         total = weights.sum(axis=-1, keepdims=True)
-        out = matmul("bqhs,bqsd->bqhd", weights.astype(q.dtype), keys[..., :value_width])
+        values = keys[..., :value_width]
+        out = einsum("bqhs,bqsd->bqhd", weights.astype(q.dtype), values, jnp.float32)
         return out / jnp.where(total == 0, 1.0, total), (peak + jnp.log(total))[..., 0]
 
     def absorb(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:

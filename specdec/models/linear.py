@@ -9,14 +9,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import target_device
+from pallas_kernels.products import einsum
 
 _FEW_ROWS = 48
-
-
-def einsum(spec: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
-    """`jnp.einsum` that keeps float32 exact, where accelerators would round it by default."""
-    precision = "highest" if a.dtype == jnp.float32 else None
-    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
 
 
 def project(

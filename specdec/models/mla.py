@@ -8,9 +8,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import stored_width
+from pallas_kernels.products import einsum
 from specdec.models.config import MLAConfig
 from specdec.models.indexer import Indexer, SparseView
-from specdec.models.linear import Linear, einsum
+from specdec.models.linear import Linear
 from specdec.models.norms import RMSNorm
 from specdec.models.rope import rotate
 from specdec.models.view import Chosen, Entries, Entry, LayerSpec, Pool, View

@@ -12,7 +12,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import top_k_positions
-from specdec.models.linear import einsum
+from pallas_kernels.products import einsum
 from specdec.parallel.layout import Layout
 
 
