@@ -9,10 +9,10 @@ from jax.typing import DTypeLike
 from specdec.checkpoints import dflash, eagle, eagle3, mtp
 from specdec.checkpoints.families import FAMILIES
 from specdec.checkpoints.folder import write_folder
+from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.layers import write_layers
 from specdec.checkpoints.methods import EXTRAS, identify, read_method
 from specdec.checkpoints.reading import Reading, flattened
-from specdec.checkpoints.settings import Settings
 from specdec.checkpoints.source import Source
 from specdec.checkpoints.vocabulary import EMBEDDING, HEAD, borrowable, vocabulary_maps
 from specdec.checkpoints.weights import named_tensors, weight_type
@@ -71,7 +71,7 @@ def save_drafter(
     config["specdec"]["borrows_head"] = HEAD not in tensors
 
     # Reading it back checks it against the target, and shows what the layout could not say.
-    reading = Reading(flattened(Settings(config, "the drafter")), dict(tensors), model)
+    reading = Reading(flattened(JsonConfig(config, "the drafter")), dict(tensors), model)
     read_back = read_method(reading, identify(reading))
     for key in ("taps", *EXTRAS):
         if getattr(read_back, key, None) != getattr(drafter.config, key, None):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from specdec.checkpoints.settings import Settings
+from specdec.checkpoints.json_config import JsonConfig
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,6 @@ FAMILIES = {
 }
 
 
-def family_name(config: Settings) -> str:
+def family_name(config: JsonConfig) -> str:
     config.text("model_type")
     return config.choice("model_type", *FAMILIES)

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from specdec.checkpoints.settings import Settings
+from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.source import Source
 from specdec.errors import CheckpointError
 
@@ -20,8 +20,8 @@ FORMAT_VERSION = 1
 """Of the `specdec` block in the configs written here. Raise it when a reader must know more."""
 
 
-def read_config(folder: Path) -> Settings:
-    config = Settings.read(folder / "config.json")
+def read_config(folder: Path) -> JsonConfig:
+    config = JsonConfig.read(folder / "config.json")
     version = config.section("specdec").size("version", FORMAT_VERSION)
     if version > FORMAT_VERSION:
         raise config.error(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from specdec.checkpoints.families import Family
-from specdec.checkpoints.settings import Settings
+from specdec.checkpoints.json_config import JsonConfig
 from specdec.models.config import IndexerConfig, LayerConfig, MLAConfig
 
 INDEXED = ("indexed_attention", "deepseek_sparse_attention", "full_attention")
@@ -15,7 +15,7 @@ _FULL, _SHARED = "full", "shared"
 
 
 def with_indexers(
-    attention: MLAConfig, config: Settings, family: Family, count: int
+    attention: MLAConfig, config: JsonConfig, family: Family, count: int
 ) -> list[MLAConfig]:
     """Each layer's attention."""
     if family.indexer is None:
@@ -40,14 +40,14 @@ def with_indexers(
     return [replace(attention, indexer=indexer if kind == _FULL else None) for kind in kinds]
 
 
-def _indexer_types(config: Settings, count: int) -> Sequence[str]:
+def _indexer_types(config: JsonConfig, count: int) -> Sequence[str]:
     if "indexer_types" in config:
         return config.per_layer("indexer_types", count, _FULL, _SHARED)
     if (key := "index_topk_pattern") in config:
         pattern = config.values[key]
         if isinstance(pattern, str):
             pattern = [{"F": _FULL, "S": _SHARED}.get(letter, letter) for letter in pattern]
-        return Settings({key: pattern}, config.where).per_layer(key, count, _FULL, _SHARED)
+        return JsonConfig({key: pattern}, config.where).per_layer(key, count, _FULL, _SHARED)
     period = max(config.count("index_topk_freq", 1), 1)
     offset = config.count("index_skip_topk_offset", 2)
     return [_SHARED if max(index - offset + 1, 0) % period else _FULL for index in range(count)]

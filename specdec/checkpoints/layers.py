@@ -7,15 +7,15 @@ from typing import Any
 
 from specdec.checkpoints.families import FAMILIES, Family
 from specdec.checkpoints.indexers import INDEXED, indexer_keys, with_indexers
+from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.rope import read_rope, write_rope
-from specdec.checkpoints.settings import Settings
 from specdec.errors import CheckpointError
 from specdec.models.config import GQAConfig, LayerConfig, MLAConfig, MLPConfig, MoEConfig
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
-def read_layers(config: Settings, family_name: str) -> tuple[LayerConfig, ...]:
+def read_layers(config: JsonConfig, family_name: str) -> tuple[LayerConfig, ...]:
     family = FAMILIES[family_name]
     config = config.over(family.defaults)
     config.choice("hidden_act", "silu", "swish")
@@ -28,7 +28,7 @@ def read_layers(config: Settings, family_name: str) -> tuple[LayerConfig, ...]:
     )
 
 
-def _read_gqa(config: Settings, family: Family, count: int) -> Sequence[GQAConfig | MLAConfig]:
+def _read_gqa(config: JsonConfig, family: Family, count: int) -> Sequence[GQAConfig | MLAConfig]:
     config.choice("rope_interleaved", False)
     heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
@@ -50,7 +50,7 @@ def _read_gqa(config: Settings, family: Family, count: int) -> Sequence[GQAConfi
     return [dataclasses.replace(full, window=window) for window in _read_windows(config, count)]
 
 
-def _read_windows(config: Settings, count: int) -> list[int | None]:
+def _read_windows(config: JsonConfig, count: int) -> list[int | None]:
     if "layer_types" in config:
         kinds = config.per_layer("layer_types", count, FULL, SLIDING)
         sliding = [kind == SLIDING for kind in kinds]
@@ -62,7 +62,7 @@ def _read_windows(config: Settings, count: int) -> list[int | None]:
     return [config.size("sliding_window") if slides else None for slides in sliding]
 
 
-def _read_mla(config: Settings, family: Family, count: int) -> Sequence[GQAConfig | MLAConfig]:
+def _read_mla(config: JsonConfig, family: Family, count: int) -> Sequence[GQAConfig | MLAConfig]:
     config.per_layer("layer_types", count, *(INDEXED if family.indexer else [FULL]))
     if "q_lora_rank" not in config.values:
         raise config.error("q_lora_rank is missing (null stands for a single q_proj)")
@@ -83,7 +83,7 @@ def _read_mla(config: Settings, family: Family, count: int) -> Sequence[GQAConfi
     return with_indexers(attention, config, family, count)
 
 
-def _read_mlps(config: Settings, family: Family, count: int) -> list[MLPConfig | MoEConfig]:
+def _read_mlps(config: JsonConfig, family: Family, count: int) -> list[MLPConfig | MoEConfig]:
     if "mlp_layer_types" in config and family.router:
         kinds = config.per_layer("mlp_layer_types", count, "dense", "sparse")
         dense = [kind == "dense" for kind in kinds]
@@ -98,7 +98,7 @@ def _read_mlps(config: Settings, family: Family, count: int) -> list[MLPConfig |
     ]
 
 
-def _read_moe(config: Settings, family: Family) -> MoEConfig:
+def _read_moe(config: JsonConfig, family: Family) -> MoEConfig:
     scoring = config.choice("scoring_func", family.router)
     config.choice("moe_layer_freq", 1)
     config.choice("mlp_bias", False)
@@ -134,7 +134,7 @@ def write_layers(layers: Sequence[LayerConfig], *family_names: str) -> dict[str,
     keys = _layer_keys(layers)
     for name in family_names:
         try:
-            if _rounded(read_layers(Settings(keys), name)) == _rounded(layers):
+            if _rounded(read_layers(JsonConfig(keys), name)) == _rounded(layers):
                 return {"model_type": name, **keys}
         except CheckpointError:
             continue

@@ -7,8 +7,8 @@ from typing import Any
 
 from specdec.checkpoints import dflash, eagle, eagle3, mtp
 from specdec.checkpoints.families import FAMILIES
+from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.reading import Reading
-from specdec.checkpoints.settings import Settings
 
 _READERS: dict[str, Callable[[Reading], Any]] = {
     "eagle": eagle.read,
@@ -39,13 +39,13 @@ _UNSUPPORTED = {
     "DSpark with MLA": {"K3DSparkModel", "context_proj"},
 }
 _BLOCK_KEYS = {"version", "target_family", "target_layers", "borrows_head", "family", "taps"}
-EXTRAS: dict[str, Callable[[Settings, str], Any]] = {
-    "causal": Settings.flags,
-    "anchored_window": Settings.flag,
-    "embedding_scale": Settings.number,
-    "logit_scale": Settings.number,
-    "logit_cap": Settings.number,
-    "min_survival": Settings.number,
+EXTRAS: dict[str, Callable[[JsonConfig, str], Any]] = {
+    "causal": JsonConfig.flags,
+    "anchored_window": JsonConfig.flag,
+    "embedding_scale": JsonConfig.number,
+    "logit_scale": JsonConfig.number,
+    "logit_cap": JsonConfig.number,
+    "min_survival": JsonConfig.number,
 }
 """Fields that a published layout may have no key for; the `specdec` block then holds them."""
 

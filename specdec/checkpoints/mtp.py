@@ -7,9 +7,9 @@ import numpy as np
 
 from specdec.checkpoints.families import family_name
 from specdec.checkpoints.folder import read_config
+from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.layers import read_layers
 from specdec.checkpoints.reading import Reading
-from specdec.checkpoints.settings import Settings
 from specdec.checkpoints.source import Source, resolve
 from specdec.checkpoints.tensors import read_tensors, same, tensor_names
 from specdec.checkpoints.vocabulary import EMBEDDING, HEAD, borrowing_notes, read_vocabulary
@@ -26,7 +26,7 @@ _TAP = "taps the target after the final norm"
 _RENAMED = {"norm.weight": "shared_head.norm.weight", HEAD: "shared_head.head.weight"}
 
 
-def layer_count(config: Settings) -> int:
+def layer_count(config: JsonConfig) -> int:
     """How many layers after the model's own are MTP's. DeepSeek-V3's config class assumes one."""
     assumed = int(config.text("model_type", "") == "deepseek_v3")
     return config.count("num_nextn_predict_layers", config.count("num_mtp_layers", assumed))

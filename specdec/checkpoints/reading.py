@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from specdec.checkpoints.families import FAMILIES
+from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.layers import read_layers
-from specdec.checkpoints.settings import Settings
 from specdec.checkpoints.tensors import Tensor
 from specdec.models.config import LayerConfig, ModelConfig
 from specdec.models.transformer import FINAL
@@ -13,18 +13,18 @@ from specdec.models.transformer import FINAL
 _SECTIONS = ("transformer_layer_config", "eagle_config", "dflash_config")
 
 
-def flattened(config: Settings) -> Settings:
+def flattened(config: JsonConfig) -> JsonConfig:
     """Layouts nest the same keys in different places. A nested key wins."""
     values = dict(config.values)
     for section in map(config.section, _SECTIONS):
         # A null must not hide an outer value, yet it means something as q_lora_rank.
         values |= {k: x for k, x in section.values.items() if x is not None or k not in values}
-    return Settings(values, config.where)
+    return JsonConfig(values, config.where)
 
 
 @dataclass
 class Reading:
-    config: Settings
+    config: JsonConfig
     tensors: dict[str, Tensor]
     target: ModelConfig
     taps: tuple[int, ...] | None = None

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from specdec.checkpoints.settings import Settings
+from specdec.checkpoints.json_config import JsonConfig
 from specdec.models.config import RopeConfig
 
 _KEYS = {"rope_type", "rope_theta", "partial_rotary_factor"}
@@ -17,7 +17,7 @@ _KEYS_OF = {
 }
 
 
-def read_rope(config: Settings, *, interleaved: bool = False) -> tuple[RopeConfig, float]:
+def read_rope(config: JsonConfig, *, interleaved: bool = False) -> tuple[RopeConfig, float]:
     """The rotation, and the correction that MLA applies to its softmax scale."""
     rope = _merged(config)
     if "factor" in rope and "rope_type" not in rope:
@@ -58,7 +58,7 @@ def read_rope(config: Settings, *, interleaved: bool = False) -> tuple[RopeConfi
     return yarn, gain(everywhere)
 
 
-def _merged(config: Settings) -> Settings:
+def _merged(config: JsonConfig) -> JsonConfig:
     """Every spelling in one object. Two that disagree are an error, not a matter of priority."""
     flat = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
     spellings = [{key: config.values.get(key) for key in flat}]
@@ -71,7 +71,7 @@ def _merged(config: Settings) -> Settings:
         value = "yarn" if value == "deepseek_yarn" else value  # vLLM's name for it
         if value is not None and merged.setdefault(key, value) != value:
             raise config.error(f"{key} is given twice, as {merged[key]!r} and as {value!r}")
-    return Settings(merged, config.where)
+    return JsonConfig(merged, config.where)
 
 
 def write_rope(rope: RopeConfig, mscale: float = 1.0) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 from specdec.checkpoints import mtp as mtp_layout
 from specdec.checkpoints.families import FAMILIES, family_name
 from specdec.checkpoints.folder import read_config, write_folder
+from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.layers import read_layers, write_layers
-from specdec.checkpoints.settings import Settings
 from specdec.checkpoints.source import Source, resolve
 from specdec.checkpoints.tensors import Tensor, read_tensors, same
 from specdec.checkpoints.weights import Place, fill, named_tensors, weight_type
@@ -72,7 +72,7 @@ def load_target(
 def save_target(target: Transformer, folder: Source, *, mtp: MTP | None = None) -> Path:
     """Writes a model, and optionally its MTP layer, as transformers does. No tokenizer is saved."""
     model = target.config
-    family = family_name(Settings({"model_type": model.family}, "the model's family"))
+    family = family_name(JsonConfig({"model_type": model.family}, "the model's family"))
     config = write_layers(model.layers, family) | {
         "architectures": [FAMILIES[family].architecture],
         "dtype": target.dtype.name,
@@ -99,16 +99,16 @@ def _has_own_head(tensors: dict[str, Tensor]) -> bool:
     return HEAD in tensors and EMBEDDING in tensors and not same(tensors[HEAD], tensors[EMBEDDING])
 
 
-def _max_length(config: Settings, rope: RopeConfig) -> int:
+def _max_length(config: JsonConfig, rope: RopeConfig) -> int:
     # Qwen's recipe for long context adds YaRN and leaves max_position_embeddings as it was.
     stretched = int(rope.factor * rope.original_length) if rope.kind == "yarn" else 0
     return max(config.size("max_position_embeddings"), stretched)
 
 
-def _eos_ids(folder: Path, config: Settings) -> tuple[int, ...]:
+def _eos_ids(folder: Path, config: JsonConfig) -> tuple[int, ...]:
     ids = config.counts("eos_token_id", ())
     if (path := folder / "generation_config.json").exists():
-        ids += Settings.read(path).counts("eos_token_id", ())
+        ids += JsonConfig.read(path).counts("eos_token_id", ())
     return tuple(dict.fromkeys(ids))
 
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.pickles import read_pickle
-from specdec.checkpoints.settings import Settings
 from specdec.errors import CheckpointError
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -88,7 +88,7 @@ class BlockScaled:
 
 
 def read_tensors(
-    folder: Path, config: Settings, wanted: Callable[[str], bool] = lambda name: True
+    folder: Path, config: JsonConfig, wanted: Callable[[str], bool] = lambda name: True
 ) -> dict[str, Tensor]:
     """The `wanted` tensors, with FP8 scales folded in. A shard with none of them may be absent."""
     block, path = _fp8_block(config), _weights_file(folder)
@@ -102,7 +102,7 @@ def tensor_names(folder: Path) -> list[str]:
     path = _weights_file(folder)
     if path.suffix != ".json":
         return list(_read_file(path))
-    index = Settings.read(path).section("weight_map")
+    index = JsonConfig.read(path).section("weight_map")
     shards = {folder / index.text(name) for name in index.values}
     return [name for shard in shards if shard.is_file() for name in _read_file(shard)]
 
@@ -116,7 +116,7 @@ def _weights_file(folder: Path) -> Path:
 
 
 def _read_shards(path: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
-    index = Settings.read(path).section("weight_map")
+    index = JsonConfig.read(path).section("weight_map")
     homes = {name: index.text(name) for name in index.values if wanted(name)}
     tensors: dict[str, np.ndarray] = {}
     for shard in sorted(set(homes.values())):
@@ -154,7 +154,7 @@ def _map_safetensors(path: Path) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _fp8_block(config: Settings) -> tuple[int, ...]:
+def _fp8_block(config: JsonConfig) -> tuple[int, ...]:
     quantization = config.section("quantization_config")
     quantization.choice("quant_method", "fp8")
     block = quantization.counts("weight_block_size", (128, 128))

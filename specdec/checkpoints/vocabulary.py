@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.reading import Reading
-from specdec.checkpoints.settings import Settings
 from specdec.checkpoints.tensors import Tensor, whole
 from specdec.checkpoints.weights import on_host
 from specdec.drafters.head import NeuralDrafter, VocabConfig
@@ -59,7 +59,7 @@ def borrowing_notes(vocab: VocabConfig) -> list[str]:
     ]
 
 
-def _check_map(config: Settings, tensors: dict[str, Tensor], draft_size: int, size: int) -> None:
+def _check_map(config: JsonConfig, tensors: dict[str, Tensor], draft_size: int, size: int) -> None:
     ids = np.arange(draft_size)
     if "d2t" in tensors:
         offsets = whole(tensors["d2t"])

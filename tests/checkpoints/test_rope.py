@@ -5,9 +5,9 @@ import json
 import pytest
 
 from specdec.checkpoints import load_target, save_target
+from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.layers import read_layers
 from specdec.checkpoints.rope import read_rope
-from specdec.checkpoints.settings import Settings
 from specdec.models.config import RopeConfig
 from tests.checkpoints.helpers import refused, write
 from tests.parity.recordings import Recording
@@ -55,14 +55,14 @@ def test_every_spelling_gives_the_same_rotation(kind):
         {"rope_parameters": new | THETA, "rope_scaling": None, "rope_theta": None},
         THETA | {"rope_parameters": new | THETA, "rope_scaling": old},
     ]:
-        assert read_rope(Settings(config))[0] == expected, config
+        assert read_rope(JsonConfig(config))[0] == expected, config
 
 
 def test_no_scaling_means_the_default():
-    assert read_rope(Settings(THETA | {"rope_scaling": None}))[0] == RopeConfig(theta=5e5)
-    assert read_rope(Settings({})) == (RopeConfig(theta=1e4), 1)
+    assert read_rope(JsonConfig(THETA | {"rope_scaling": None}))[0] == RopeConfig(theta=5e5)
+    assert read_rope(JsonConfig({})) == (RopeConfig(theta=1e4), 1)
     switched_off = {"rope_type": "default", "mscale_all_dim": 1.0} | STRETCH
-    assert read_rope(Settings({"rope_parameters": switched_off})) == (RopeConfig(), 1)
+    assert read_rope(JsonConfig({"rope_parameters": switched_off})) == (RopeConfig(), 1)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -71,7 +71,7 @@ def test_an_export_serves_readers_of_either_spelling(kind, unknown_key, tmp_path
     options, expected = KINDS[kind]
     folder = write(tmp_path, "llama3", **THETA, rope_scaling=options | {"type": kind})
     saved = json.loads((save_target(load_target(folder), tmp_path) / "config.json").read_text())
-    assert read_rope(Settings(saved | {unknown_key: None}))[0] == expected
+    assert read_rope(JsonConfig(saved | {unknown_key: None}))[0] == expected
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_an_export_serves_readers_of_either_spelling(kind, unknown_key, tmp_path
 )
 def test_unknown_and_conflicting_values_are_reported(config, words):
     with refused(*words):
-        read_rope(Settings(config))
+        read_rope(JsonConfig(config))
 
 
 def test_yarn_corrects_the_softmax_scale_of_mla():
@@ -98,6 +98,6 @@ def test_yarn_corrects_the_softmax_scale_of_mla():
     yarn = {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}
     config = Recording.load("deepseek_v3").config | widths | {"rope_scaling": yarn}
     for family in ("deepseek_v2", "deepseek_v3"):
-        attention = read_layers(Settings(config), family)[0].attention
+        attention = read_layers(JsonConfig(config), family)[0].attention
         assert attention.scale == pytest.approx(0.13523, abs=1e-5)
         assert attention.rope.amplitude == 1

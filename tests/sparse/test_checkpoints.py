@@ -4,8 +4,8 @@ import pytest
 
 from specdec import Engine, load_drafter, load_mtp, load_target, save_drafter
 from specdec.checkpoints import save_target
+from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.layers import read_layers
-from specdec.checkpoints.settings import Settings
 from specdec.testing import tiny_drafter, tiny_target
 from tests.checkpoints.helpers import ABSENT, assert_same_weights, changed, refused, write
 from tests.parity.recordings import Recording
@@ -15,7 +15,7 @@ SHARE = "index_share_for_mtp_iteration"
 
 def layers_of(**changes):
     config = changed(Recording.load("glm_moe_dsa").config, {"num_hidden_layers": 8} | changes)
-    return read_layers(Settings(config), "glm_moe_dsa")
+    return read_layers(JsonConfig(config), "glm_moe_dsa")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ _REQUIRED: Any = object()
 
 
 @dataclass(frozen=True)
-class Settings:
+class JsonConfig:
     """A JSON object and the file it came from. A null value counts as an absent one."""
 
     values: Mapping[str, Any]
@@ -37,12 +37,12 @@ class Settings:
     def error(self, message: str) -> CheckpointError:
         return CheckpointError(f"{self.where}: {message}")
 
-    def over(self, defaults: Mapping[str, Any]) -> "Settings":
+    def over(self, defaults: Mapping[str, Any]) -> "JsonConfig":
         """These settings, with `defaults` for the keys that are not written at all."""
-        return Settings({**defaults, **self.values}, self.where)
+        return JsonConfig({**defaults, **self.values}, self.where)
 
-    def section(self, key: str) -> "Settings":
-        return Settings(self._get(key, {}, "an object", lambda x: type(x) is dict), self.where)
+    def section(self, key: str) -> "JsonConfig":
+        return JsonConfig(self._get(key, {}, "an object", lambda x: type(x) is dict), self.where)
 
     def size(self, key: str, default: int = _REQUIRED) -> int:
         return self._get(key, default, "a positive integer", lambda x: _is_count(x) and x > 0)
@@ -98,7 +98,7 @@ class Settings:
         if len(kinds) != layers:
             raise self.error(f"{key} has {len(kinds)} entries for {layers} layers")
         for kind in kinds:
-            Settings({key: kind}, self.where).choice(key, *supported)
+            JsonConfig({key: kind}, self.where).choice(key, *supported)
         return kinds
 
     def _get(self, key: str, default: Any, kind: str, valid: Callable[[Any], bool]) -> Any:
