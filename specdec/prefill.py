@@ -18,7 +18,7 @@ from specdec.models.view import Pools
 from specdec.parallel.layout import Layout
 from specdec.parallel.prefill import row_order
 from specdec.params import SamplingParams, independent
-from specdec.settings import Settings
+from specdec.settings import Settings, checked_ids
 from specdec.state import Requests, State, Status, resolve_draft_tokens
 from specdec.step import Info, commit, report
 from specdec.verify import verify
@@ -122,6 +122,7 @@ def init(
     An unset seed counts as 0.
     """
     layout, params = layout or Layout(), params or SamplingParams()
+    prompts = [checked_ids("a prompt", prompt, target.config.vocab_size) for prompt in prompts]
     if isinstance(params, SamplingParams):
         params = independent(prompts, dataclasses.replace(params, seed=params.seed or 0))
     batch, shards = len(prompts), layout.size("dp")

@@ -37,8 +37,7 @@ class Settings(struct.PyTreeNode):
     def of(
         cls, prompt: Sequence[int], params: SamplingParams, model: ModelConfig, max_length: int
     ) -> Self:
-        """Checks one request, and gives its settings on the host, with no batch axis."""
-        checked_ids("the prompt", prompt, model.vocab_size)
+        """One request's settings on the host, with no batch axis. `prompt` has checked ids."""
         checked_ids("stop_token_ids", params.stop_token_ids, model.vocab_size)
         if not len(prompt):
             raise SpecdecError("the prompt is empty")
@@ -76,6 +75,7 @@ class Settings(struct.PyTreeNode):
 
 
 def checked_ids(what: str, ids: Sequence[int], vocab_size: int) -> list[int]:
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, int | np.integer):
             raise SpecdecError(f"{what} must hold whole-number token ids, got {token!r}")

@@ -55,7 +55,8 @@ class Intake:
 
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, Handoff):
-            return list(prompt.prompt_token_ids)
+            self._check(prompt)
+            prompt = prompt.prompt_token_ids
         if not _is_prompt(prompt):
             raise SpecdecError(f"a prompt is text, messages or token ids, got {prompt!r}")
         if not len(prompt):
@@ -63,9 +64,8 @@ class Intake:
         if isinstance(prompt, str) or isinstance(prompt[0], Mapping):
             if self._tokenizer is None:
                 raise SpecdecError("the model has no tokenizer, so prompts must be token ids")
-            return self._tokenizer.encode(prompt, chat=self._runner.options.chat)
-        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        return checked_ids("the prompt", ids, self._config.vocab_size)
+            prompt = self._tokenizer.encode(prompt, chat=self._runner.options.chat)
+        return checked_ids("the prompt", prompt, self._config.vocab_size)
 
     def _check(self, handoff: Handoff) -> None:
         if handoff.model != self._runner.identity:
@@ -79,8 +79,6 @@ class Intake:
                 raise SpecdecError(f"the hand-off lacks this engine's entry {name}, {width} wide")
 
     def _request(self, ids: list[int], params: SamplingParams, handoff: Handoff | None) -> Request:
-        if handoff:
-            self._check(handoff)
         params = handoff.params if handoff else params
         if params.seed is None:
             params = dataclasses.replace(params, seed=self._seeds.getrandbits(63))
