@@ -122,12 +122,6 @@ def erase_draft_pages(state: State, pages: Int[Array, "pages"]) -> State:
     return state.replace(draft_cache=state.draft_cache.replace(pools=pools))
 
 
-def fingerprint(weights: Weights) -> Int[Array, "leaves"]:
-    """A sum of each weight's bits. Being of integers, it is the same under any sharding."""
-    bits = (jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}") for x in weights.leaves)
-    return jnp.stack([x.sum(dtype=jnp.uint32) for x in bits])
-
-
 def by_entry_name(target: Pools, draft: Pools) -> dict[str, Array]:
     """Both caches' arrays under their names in a hand-off, such as "draft.0.keys"."""
     return _named({"target": target, "draft": draft})

@@ -1,6 +1,5 @@
 """The engine's one door to the device: it owns the state, and sends the scheduler's plans to it."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
@@ -20,6 +19,7 @@ from specdec.engine.options import Options
 from specdec.engine.scheduler import Piece, Seat
 from specdec.engine.sizes import Sizes
 from specdec.errors import SpecdecError
+from specdec.models.fingerprint import fingerprint
 from specdec.models.transformer import Transformer
 from specdec.parallel.weights import shard_weights
 from specdec.params import SamplingParams
@@ -91,10 +91,8 @@ class Runner:
     @cached_property
     def identity(self) -> str:
         """Names the models and their weights, whatever the mesh."""
-        target, drafter = self.weights.models
-        sums = jax.jit(programs.fingerprint, out_shardings=self._everywhere)(self.weights)
-        shapes = str([x.shape for x in self.weights.leaves]).encode()
-        digest = hashlib.sha256(shapes + np.asarray(sums, "<u4").tobytes()).hexdigest()[:16]
+        target, drafter = self.given.models
+        digest = fingerprint(self.given.leaves)
         return f"{target.config.family}/{target.dtype}/taps{list(drafter.taps)}/{digest}"
 
     @property

@@ -12,11 +12,15 @@ import numpy as np
 
 from specdec.engine import Engine
 from specdec.engine.text import Tokenizer
+from specdec.models.fingerprint import fingerprint
 from specdec.models.transformer import Transformer
 from specdec.params import SamplingParams
 from specdec.progress import with_bar
 from specdec.train.batches import Example
 from specdec.train.self_prompts import write_prompts
+
+VERSION = 1
+"""Of a shard's name and arrays. Its name starts with it."""
 
 SHARD = 4096
 """Prompts a shard, and so the most that a stopped run has to answer again."""
@@ -80,8 +84,9 @@ class Answers:
 
     def _gather(self, shards: dict[str, Callable[[], list[list[int]]]]) -> list[Example]:
         self._folder.mkdir(parents=True, exist_ok=True)
-        settings = digest(identify(self._target), self._length, self._max_new_tokens, self._seed)
-        paths = {self._folder / f"{settings}-{name}.npz": write for name, write in shards.items()}
+        model = fingerprint(self._target), self._target.config.eos_ids
+        prefix = f"v{VERSION}-{digest(*model, self._length, self._max_new_tokens, self._seed)}"
+        paths = {self._folder / f"{prefix}-{name}.npz": write for name, write in shards.items()}
         # First the shards that nobody else is at; then wait for theirs, or redo them if they died.
         for patience in (0, -1):
             missing = [path for path in paths if not path.exists()]
@@ -119,12 +124,6 @@ def digest(*parts: object) -> str:
     for part in parts:
         state.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
     return state.hexdigest()
-
-
-def identify(target: Transformer) -> str:
-    """Tells targets apart by their shapes and by a few weights that any fine-tuning changes."""
-    weights = jax.tree.leaves((target.norm, target.layers[-1].self_attn))
-    return digest(len(target.layers), target.config.eos_ids, *map(np.asarray, weights))
 
 
 def _save(path: Path, examples: list[Example]) -> None:

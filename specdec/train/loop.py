@@ -19,10 +19,11 @@ from specdec.drafters.recurrent import RecurrentDrafter
 from specdec.engine import Engine
 from specdec.errors import SpecdecError
 from specdec.metrics import acceptance_length
+from specdec.models.fingerprint import fingerprint
 from specdec.models.transformer import Transformer
 from specdec.parallel.layout import make_mesh
 from specdec.progress import with_bar
-from specdec.train.answers import digest, identify
+from specdec.train.answers import digest
 from specdec.train.batches import Example, batches
 from specdec.train.drafters import new_drafter
 from specdec.train.losses import Loss, dflash_loss, dspark_loss, recurrent_loss
@@ -94,8 +95,8 @@ def fit(
     )
     stream()  # refuses data with nothing to learn from, before anything is built from it
 
-    rate = recipe.learning_rate or (2e-3 if drafter is None else 2e-4)
-    drafter = new_drafter(target, examples, recipe) if drafter is None else drafter
+    given, rate = drafter, recipe.learning_rate or (2e-3 if drafter is None else 2e-4)
+    drafter = new_drafter(target, examples, recipe) if given is None else given
     loss, optimizer = _loss(drafter, recipe), default_optimizer(rate, recipe.steps)
     devices = devices or jax.devices()
     mesh = make_mesh(dp=len(devices), devices=devices)
@@ -104,9 +105,9 @@ def fit(
     saved, reports = None, []
     if folder is not None:
         origins = {
-            "target": identify(target),
+            "target": fingerprint(target),
             "data": digest(*(part for example in examples for part in example)),
-            "drafter": digest(*map(np.asarray, jax.tree.leaves(drafter))),
+            "drafter": None if given is None else fingerprint(given),
         }
         saved = Saved(Path(folder), vars(recipe) | origins)
         state, history = saved.restore(state)

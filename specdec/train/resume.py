@@ -1,6 +1,7 @@
 """A run's state on disk, from which it goes on exactly as if it had never stopped."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +40,8 @@ class Saved:
         if changed := [key for key, value in self._run.items() if notes["run"].get(key) != value]:
             raise self._refusal(f"is from a run with other settings ({', '.join(changed)})")
         leaves = self._read("leaves", ocp.args.StandardRestore(names := _named(fresh)))
-        return jax.tree.unflatten(jax.tree.structure(fresh), map(leaves.get, names)), notes[
-            "history"
-        ]
+        state = jax.tree.unflatten(jax.tree.structure(fresh), map(leaves.get, names))
+        return state, notes["history"]
 
     def _read(self, item: str, how: Any) -> Any:
         try:
@@ -57,4 +57,6 @@ class Saved:
 
 
 def _named(state: TrainState) -> dict[str, jax.Array]:
-    return {str(index): leaf for index, leaf in enumerate(jax.tree.leaves(state))}
+    """By path, not by position, so that a later release can tell what each array is."""
+    name = partial(jax.tree_util.keystr, simple=True, separator=".")
+    return {name(path).removesuffix(".value"): x for path, x in jax.tree.leaves_with_path(state)}

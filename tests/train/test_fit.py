@@ -1,6 +1,8 @@
 """Training raises acceptance, resumes exactly, and does not depend on the device count."""
 
+import shutil
 from functools import partial
+from pathlib import Path
 
 import chex
 import jax
@@ -98,6 +100,20 @@ def test_a_stopped_run_resumes_exactly(tmp_path, monkeypatch):
     monkeypatch.setattr(resume, "VERSION", 2)
     with pytest.raises(SpecdecError, match="in format 1"):
         run(BRIEF, folder=tmp_path)
+
+
+def test_a_stored_run_of_format_version_1_still_resumes(tmp_path):
+    """The folder holds the answers, and the state after step 4. Never write it again."""
+    shutil.copytree(Path(__file__).with_name("run-v1"), tmp_path, dirs_exist_ok=True)
+    target, stored = tiny_target(layers=1), set(tmp_path.glob("answers/*.npz"))
+    answers = Answers(target, None, tmp_path / "answers", length=32, max_new_tokens=12)
+    run = partial(fit_alone, target, answers.to([[a, 7] for a in range(20)]), BRIEF, report_every=2)
+    assert set(tmp_path.glob("answers/*.npz")) == stored
+
+    redone = []
+    resumed, _ = run(folder=tmp_path / "state", on_report=lambda _, r: redone.append(r.step))
+    assert redone == [6]
+    chex.assert_trees_all_close(leaves(resumed), leaves(run()[0]), atol=1e-4)
 
 
 @pytest.mark.slow
