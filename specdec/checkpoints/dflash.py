@@ -1,8 +1,10 @@
 """DFlash and DSpark in the z-lab, SpecForge, DeepSpec and speculators layouts."""
 
+from dataclasses import replace
 from typing import Any
 
 from specdec.checkpoints import speculators
+from specdec.checkpoints.layers import SLIDING
 from specdec.checkpoints.reading import Reading
 from specdec.checkpoints.vocabulary import read_vocabulary
 from specdec.drafters.dflash import DFlashConfig
@@ -30,7 +32,7 @@ def read(reading: Reading, *, dspark: bool = False) -> DFlashConfig:
         f"{'DSpark' if rank else 'DFlash'}, {drafts} drafts a block of {block_size}"
     )
 
-    layers = reading.layers("qwen3")
+    layers = _layers(reading)
     windows = [getattr(layer.attention, "window", None) for layer in layers]
     if any(window and window < block_size for window in windows):
         raise config.error(f"a sliding_window below block_size {block_size} is not supported")
@@ -63,10 +65,24 @@ def read(reading: Reading, *, dspark: bool = False) -> DFlashConfig:
     )
 
 
+def _layers(reading: Reading) -> tuple[LayerConfig, ...]:
+    """As in vLLM, `use_swa` gives every layer a window, unless `layer_types` gives some one."""
+    config, keys = reading.config, dict[str, Any]()
+    if "swa_window_size" in config:
+        keys["sliding_window"] = config.size("swa_window_size")
+    if config.flag("use_swa"):
+        keys["use_sliding_window"] = True
+        if SLIDING not in config.texts("layer_types", ()):
+            keys["layer_types"] = [SLIDING] * config.size("num_hidden_layers")
+    return replace(reading, config=config.under(keys)).layers("qwen3")
+
+
 def _causal(reading: Reading, windows: list[int | None]) -> tuple[bool, ...]:
-    if "is_causal" in reading.config:
-        return (reading.config.flag("is_causal"),) * len(windows)
-    both_ways = reading.config.flag("sliding_window_non_causal")
+    config = reading.config
+    if key := next((key for key in ("is_causal", "causal") if key in config), None):
+        return (config.flag(key),) * len(windows)
+    forced = config.flag("use_swa") and SLIDING not in config.texts("layer_types", ())
+    both_ways = forced or config.flag("sliding_window_non_causal")
     return tuple(bool(window) and not both_ways for window in windows)
 
 

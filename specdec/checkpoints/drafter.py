@@ -29,6 +29,8 @@ _CLASSES: dict[type, Any] = {
     DSparkConfig: DSpark,
     MTPConfig: MTP,
 }
+# `speculators` computes its training labels with these, and some of its files keep them.
+_TARGETS_COPIES = {"verifier_norm.weight", "verifier_lm_head.weight"}
 
 
 def load_drafter(
@@ -55,7 +57,8 @@ def load_drafter(
     folder = resolve(source)
     config = flattened(read_config(folder))
     chosen = None if taps is None else tuple(taps)
-    reading = Reading(config, read_tensors(folder, config), target.config, chosen)
+    tensors = read_tensors(folder, config, lambda name: name not in _TARGETS_COPIES)
+    reading = Reading(config, tensors, target.config, chosen)
     method = identify(reading)
     if taps is not None and method in ("eagle", "mtp", "model"):
         raise config.error("taps can be chosen only for EAGLE-3, DFlash and DSpark")

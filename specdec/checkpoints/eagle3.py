@@ -49,8 +49,7 @@ def _layers(reading: Reading) -> tuple[LayerConfig, ...]:
     if "Deepseek" in reading.architecture:
         # These configs are copies of the target's, experts included, but the MLP is always dense.
         dense = {"mlp_layer_types": ["dense"] * config.size("num_hidden_layers")}
-        config = replace(config, values={**config.values, **dense})
-        return replace(reading, config=config).layers("deepseek_v3")
+        return replace(reading, config=config.under(dense)).layers("deepseek_v3")
     # Elsewhere model_type may be the target's; the original layout has no q/k norm even for Qwen3.
     return reading.layers("qwen3" if reading.architecture == "Qwen3Eagle3Model" else "llama")
 
@@ -59,6 +58,10 @@ def _taps(reading: Reading) -> tuple[list[int], str]:
     config, depth = reading.config, len(reading.target.layers)
     if "target_layer_ids" in config:
         return reading.layer_outputs("target_layer_ids"), "target_layer_ids + 1"
+    if (short := _AUX_IDS.removeprefix("eagle_")) in config:
+        if config.counts(_AUX_IDS, config.counts(short)) != config.counts(short):
+            raise config.error(f"{short} and {_AUX_IDS} disagree")
+        return list(config.counts(short)), short
     if _AUX_IDS not in config:
         # Under three layers, the last default would be negative, which is not a tap.
         return [2, depth // 2, max(depth - 3, 0)], "EAGLE-3's default"

@@ -41,6 +41,9 @@ class JsonConfig:
         """These settings, with `defaults` for the keys that are not written at all."""
         return JsonConfig({**defaults, **self.values}, self.where)
 
+    def under(self, overrides: Mapping[str, Any]) -> "JsonConfig":
+        return JsonConfig({**self.values, **overrides}, self.where)
+
     def section(self, key: str) -> "JsonConfig":
         return JsonConfig(self._get(key, {}, "an object", lambda x: type(x) is dict), self.where)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from specdec.checkpoints.families import FAMILIES
 from specdec.checkpoints.json_config import JsonConfig
-from specdec.checkpoints.layers import read_layers
+from specdec.checkpoints.layers import FULL, read_layers
 from specdec.checkpoints.tensors import Tensor
 from specdec.models.config import LayerConfig, ModelConfig
 from specdec.models.transformer import FINAL
@@ -49,7 +49,10 @@ class Reading:
     def layers(self, family: str) -> tuple[LayerConfig, ...]:
         """The decoder layers: of the layout's `family`, unless specdec saved another."""
         family = self.config.section("specdec").choice("family", family, *FAMILIES)
-        return read_layers(self.config, family)
+        # Trainers copy the target's config, and leave its list as long as the target.
+        copied = set(self.config.texts("layer_types", ())) == {FULL}
+        kinds = {"layer_types": [FULL] * self.config.size("num_hidden_layers")} if copied else {}
+        return read_layers(self.config.under(kinds), family)
 
     def target_hidden(self) -> int:
         hidden = self.config.size("target_hidden_size", self.config.size("hidden_size"))

@@ -13,7 +13,10 @@ _KEYS_OF = {
     # Left over from a scaling that was switched off; transformers skips them too.
     "default": None,
     "llama3": {"low_freq_factor", "high_freq_factor"},
-    "yarn": {"beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"},
+    "yarn": {
+        *("beta_fast", "beta_slow", "truncate", "finetuned"),
+        *("attention_factor", "attn_factor", "mscale", "mscale_all_dim"),
+    },
 }
 
 
@@ -48,6 +51,7 @@ def read_rope(config: JsonConfig, *, interleaved: bool = False) -> tuple[RopeCon
 
     rotary, everywhere = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
     amplitude = gain(rotary) / gain(everywhere) if rotary and everywhere else gain(1)
+    amplitude *= rope.number("attn_factor", 1.0)
     yarn = replace(
         scaled,
         beta_fast=rope.number("beta_fast", 0) or 32.0,

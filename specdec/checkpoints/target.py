@@ -109,6 +109,8 @@ def _eos_ids(folder: Path, config: JsonConfig) -> tuple[int, ...]:
     ids = config.counts("eos_token_id", ())
     if (path := folder / "generation_config.json").exists():
         ids += JsonConfig.read(path).counts("eos_token_id", ())
+    if max(ids, default=0) >= 2**31:
+        raise config.error(f"eos_token_id {max(ids)} is not a token id")
     return tuple(dict.fromkeys(ids))
 
 

@@ -75,7 +75,9 @@ def _check_map(config: JsonConfig, tensors: dict[str, Tensor], draft_size: int, 
                 "d2t does not map to distinct target ids; it must hold offsets (id - column)"
             )
     # t2d says the same again, which exposes a d2t that was filled with ids or left as zeros.
-    if "t2d" in tensors and not np.array_equal(whole(tensors["t2d"]), _membership(ids, size)):
+    # With nothing to map, trainers leave it as they allocated it.
+    stated = draft_size < size and "t2d" in tensors
+    if stated and not np.array_equal(whole(tensors["t2d"]), _membership(ids, size)):
         raise config.error("d2t and t2d name different tokens; d2t must hold offsets (id - column)")
 
 

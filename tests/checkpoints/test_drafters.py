@@ -94,6 +94,29 @@ def test_deepspecs_dflash_drafts_from_the_anchors_slot(tmp_path):
     assert drafter.max_draft_tokens == drafter.config.block_size
 
 
+@pytest.mark.parametrize(
+    ("name", "keys", "window", "causal"),
+    [
+        ("dflash_full", {"causal": True}, None, True),
+        ("dflash_full", {"use_swa": True, "swa_window_size": 8}, 8, False),
+        ("dflash_full", {"use_swa": True, "swa_window_size": 8, "causal": True}, 8, True),
+    ],
+)
+def test_dflashs_masks_as_vllm_spells_them(name, keys, window, causal, tmp_path):
+    section = Recording.load(name).config["dflash_config"] | keys
+    drafter, _ = load_drafter(write(tmp_path, name, dflash_config=section), loaded.target("qwen3"))
+    assert {layer.attention.window for layer in drafter.config.layers} == {window}
+    assert set(drafter.config.causal) == {causal}
+
+
+def test_what_trainers_leave_behind_changes_nothing(tmp_path):
+    decoder = Recording.load("eagle3").config["transformer_layer_config"]
+    tensors = {"verifier_norm.weight": np.ones(32, "f")}
+    tensors |= {"d2t": np.zeros(67, np.int64), "t2d": np.zeros(67, bool)}
+    copied = decoder | {"layer_types": ["full_attention"] * 7}
+    assert_loads_as("eagle3", write(tmp_path, "eagle3", tensors, transformer_layer_config=copied))
+
+
 def test_dflash_without_layer_ids_spreads_its_taps(tmp_path):
     config = {"dflash_config": {"mask_token_id": 1}, "num_target_layers": 7}
     folder = write(tmp_path, "dflash_scaled", **config)
@@ -106,6 +129,7 @@ def test_dflash_without_layer_ids_spreads_its_taps(tmp_path):
         ({}, (2, 3, 4)),
         ({"target_layer_ids": [-1, 2, 6]}, (0, 3, FINAL)),
         ({"eagle_aux_hidden_state_layer_ids": [1, 3, 7]}, (1, 3, 7)),
+        ({"aux_hidden_state_layer_ids": [0, 3, 6]}, (0, 3, 6)),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 3, 5]}}, (2, 4, 6)),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 3, 7]}}, (2, 3, 7)),
     ],

@@ -93,6 +93,12 @@ def test_unknown_and_conflicting_values_are_reported(config, words):
         read_rope(JsonConfig(config))
 
 
+def test_attn_factor_scales_yarns_amplitude():
+    yarn = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64, "finetuned": True}
+    rope, _ = read_rope(JsonConfig({"rope_scaling": yarn | {"attn_factor": 0.878248856}}))
+    assert rope.amplitude == pytest.approx(1)
+
+
 def test_yarn_corrects_the_softmax_scale_of_mla():
     widths = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
     yarn = {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}
