@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,13 @@ MAX_ROW_CHARACTERS = 1 << 24
 MAX_NESTING = 32
 FORMS = ("token_ids", "input_ids", "messages", "conversations", "turns", "prompt", "text")
 
-type Messages = list[dict[str, str]]
+type Messages = list[dict[str, Any]]
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+_ROLES = {"human": "user"} | dict.fromkeys(
+    ("gpt", "chatgpt", "bot", "bing", "bard", "model"), "assistant"
+)
+_TEMPLATE_KEYS = ("tool_calls", "tool_call_id", "name", "reasoning_content")
+_UNLABELLED = -100
 _GAP = re.compile(r"[\s,]*")
 
 
@@ -69,12 +74,12 @@ def read_prompts(path: str | os.PathLike[str]) -> list[Prompt]:
 
 def read_rows(path: str | os.PathLike[str]) -> Iterator[Prompt | BadRow]:
     """Every row, good or bad. A `.txt` or `.md` file that is not JSON is one verbatim row."""
-    text = _read_text(Path(path))
+    text = _read_text(Path(path).expanduser())
     if Path(path).suffix.lower() in (".txt", ".md") and not re.match(r"\s*(\[\s*)?\{", text):
         if text.strip():
             yield Prompt(text, line=1, verbatim=True)
         return
-    spans_lines = re.match(r"\s*(\[|\{[ \t]*\n)", text)
+    spans_lines = re.match(r"\s*(\[\s*[{\]]|[{[][ \t]*\n)", text)
     for line, source in _values(text, path) if spans_lines else enumerate(text.split("\n"), 1):
         # Joining files that each had a byte order mark leaves marks at the start of lines.
         if source := source.strip("\ufeff \t\x1a"):
@@ -159,7 +164,10 @@ def _row(fields: Any, line: int) -> Prompt:
     category = None if fields.get("category") is None else str(fields["category"])
     if form in ("token_ids", "input_ids"):
         ids = _ids(value, form)
-        return Prompt(ids, category, line, mask=_mask(fields, len(ids)))
+        mask = _mask(fields, len(ids))
+        real = _flags(fields, "attention_mask", len(ids)) or [True] * len(ids)
+        ids = _ids(list(compress(ids, real)), f"{form}, less its padding,")
+        return Prompt(ids, category, line, mask=mask and list(compress(mask, real)))
     if form in ("messages", "conversations") or (form == "prompt" and isinstance(value, list)):
         return Prompt(_chat(value, form), category, line)
     if form == "turns":
@@ -191,12 +199,20 @@ def _ids(value: Any, what: str) -> list[int]:
 
 
 def _mask(fields: dict[str, Any], length: int) -> list[bool] | None:
-    mask = fields.get("loss_mask")
-    if mask is None:
+    """`loss_mask`, or else transformers' `labels`. Other kinds of label are an extra key."""
+    labels = fields.get("labels")
+    if fields.get("loss_mask") is None and isinstance(labels, list) and len(labels) == length:
+        return [label != _UNLABELLED for label in labels]
+    return _flags(fields, "loss_mask", length)
+
+
+def _flags(fields: dict[str, Any], key: str, length: int) -> list[bool] | None:
+    flags = fields.get(key)
+    if flags is None:
         return None
-    if not (isinstance(mask, list) and len(mask) == length and all(x in (0, 1) for x in mask)):
-        raise SpecdecError(f"loss_mask must hold a 0 or 1 for each of the {length} ids")
-    return [bool(x) for x in mask]
+    if not (isinstance(flags, list) and len(flags) == length and all(x in (0, 1) for x in flags)):
+        raise SpecdecError(f"{key} must hold a 0 or 1 for each of the {length} ids")
+    return [bool(x) for x in flags]
 
 
 def _chat(value: Any, what: str) -> Messages:
@@ -206,11 +222,14 @@ def _chat(value: Any, what: str) -> Messages:
     for number, message in enumerate(value, 1):
         role = _text(message.get("role", message.get("from")), f"the role of message {number}")
         content = message.get("content", message.get("value"))
+        extras = {key: message[key] for key in _TEMPLATE_KEYS if message.get(key)}
+        if content is None and "tool_calls" in extras:
+            content = ""
         if isinstance(content, list):  # the OpenAI API's parts
             parts = (part.get("text") if isinstance(part, dict) else part for part in content)
             content = "".join(_text(part, f"each part of message {number}") for part in parts)
         role, content = role.strip().lower(), _text(content, f"the content of message {number}")
-        chat.append({"role": _SHAREGPT_ROLES.get(role, role), "content": content})
+        chat.append({"role": _ROLES.get(role, role), "content": content} | extras)
     if not any(message["role"] == "user" for message in chat):
         raise SpecdecError("the chat has no user message" if chat else "the chat is empty")
     return chat

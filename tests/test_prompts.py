@@ -89,6 +89,8 @@ def test_a_bad_row_is_named_by_line_and_cause(saved, row, cause):
     [
         (b"", "holds no prompts"),
         (b"[]", "holds no prompts"),
+        (b"[1, 2]\n[3]", "line 1: a row must be an object"),
+        (b'[oops\n{"prompt": "a"}', "line 1: not valid JSON"),
         ('{"prompt": "a"}\n{"prompt": "caf\xe9"}'.encode("latin-1"), "line 2: not valid UTF-8"),
         (b'[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "line 3: not valid JSON"),
         (b'[\n{"prompt": "a"},\n', "line 2: .* no closing"),
@@ -118,6 +120,19 @@ def test_training_rows_go_on_past_a_bad_one(saved):
     assert (text.content, text.verbatim) == ("a", True)
     assert isinstance(bad, BadRow)
     assert (bad.line, ids.content, ids.mask) == (2, [4, 5], [False, True])
+
+
+def test_transformers_rows_lose_their_padding_and_keep_their_labels(saved):
+    row = {"input_ids": [0, 4, 5, 6], "attention_mask": [0, 1, 1, 1], "labels": [-100, -100, 5, 6]}
+    masked, classed = read_rows(saved(json.dumps([row, {"input_ids": [4, 5], "labels": [1]}])))
+    assert (masked.content, masked.mask, classed.mask) == ([4, 5, 6], [False, True, True], None)
+
+
+def test_a_chat_keeps_its_tool_calls_and_no_other_extra_key(saved):
+    calls = [{"function": {"name": "f"}}]
+    chat = [CHAT[1] | {"weight": 0}, {"role": "model", "content": None, "tool_calls": calls}]
+    (row,) = read_prompts(saved(json.dumps({"messages": chat})))
+    assert row.content == [CHAT[1], {"role": "assistant", "content": "", "tool_calls": calls}]
 
 
 def test_a_text_file_is_one_document_unless_it_holds_json(saved):
