@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 
@@ -11,6 +11,7 @@ from specdec import metrics
 from specdec.bench.prompts import SHORT
 from specdec.engine import Engine, Result
 from specdec.engine.intake import Prompt
+from specdec.engine.result import sound
 from specdec.params import SamplingParams
 
 
@@ -32,6 +33,7 @@ class Comparison:
         matching_outputs: Prompts for which both runs gave the same tokens. All should in float32,
             if greedy. Sampled outputs share only their distribution.
         repetition: The share of output tokens that end a repeated 8-gram.
+        results: Of the speculative run.
     """
 
     drafter: str
@@ -48,6 +50,7 @@ class Comparison:
     speedup: float
     matching_outputs: int
     outputs_match: bool
+    results: list[Result] = field(repr=False)
 
 
 def compare(
@@ -85,6 +88,7 @@ def compare(
         speedup=speculative.tokens_per_second / plain.tokens_per_second,
         matching_outputs=matching,
         outputs_match=matching == len(ids),
+        results=results,
     )
 
 
@@ -94,6 +98,6 @@ def _timed(
     began = time.perf_counter()
     engine.warm_up(len(prompts))
     start = time.perf_counter()
-    results = engine.generate(prompts, params)
+    results = sound(engine.generate(prompts, params))
     seconds, tokens = time.perf_counter() - start, sum(len(r.token_ids) for r in results)
     return results, Timing(tokens, seconds, tokens / seconds, start - began)

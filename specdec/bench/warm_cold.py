@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from specdec.bench.prompts import long_prompts
 from specdec.engine import Engine
 from specdec.engine.intake import Prompt
+from specdec.engine.result import sound
 from specdec.metrics import acceptance_length
 from specdec.params import SamplingParams
 
@@ -49,7 +50,7 @@ def probe(
         if name == "shared" and not engine.target.supports_shared_draft_layers:
             continue
         fresh = engine.replace(cache_pages=pages, memory_budget=None, **options)
-        passes = [fresh.generate(ids, params) for _ in range(2)]
+        passes = [sound(fresh.generate(ids, params)) for _ in range(2)]
         cold, warm = (
             acceptance_length(one for r in results for one in r.trace) for results in passes
         )

@@ -1,8 +1,10 @@
 """The `specdec` command."""
 
 import argparse
+import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -28,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     args = parser.parse_args(argv)
     _keep_compiled_programs()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack what a model writes
+        sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         return _COMMANDS[args.command].run(args) or 0
     except BrokenPipeError:  # the reader has left, as `head` does
@@ -35,6 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except (SpecdecError, OSError) as error:
         print(f"specdec {args.command}: error: {error}", file=sys.stderr)
+        return 1
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in (cause := str(error).partition("\n")[0]):
+            raise
+        print(f"specdec {args.command}: error: out of memory ({cause})", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

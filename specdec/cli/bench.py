@@ -8,7 +8,9 @@ from rich.console import Console
 from rich.table import Table
 
 from specdec import bench
-from specdec.cli import flags
+from specdec.cli import flags, output
+from specdec.engine import Result
+from specdec.errors import SpecdecError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,21 +25,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     prompts, params = flags.prompts_of(args), flags.params_of(args)
-    contents = [prompt.content for prompt in prompts] if prompts else None
+    if args.probe and args.trace:
+        raise SpecdecError("--probe gives no trace")
+    if args.probe and args.draft_tokens is None:
+        args.draft_tokens = 3
+    engine = flags.engine_of(args)
+    ids = flags.encoded(args, engine, prompts) if prompts else None
+    if args.verbose:
+        output.introduce(engine, verbose=True)
+
     if args.probe:
-        args.draft_tokens = 3 if args.draft_tokens is None else args.draft_tokens
-        arms = bench.probe(flags.engine_of(args), contents, params)
+        arms = bench.probe(engine, ids, params)
         data: object = [dataclasses.asdict(arm) for arm in arms]
-        table = _probe_table(arms)
+        table, traced = _probe_table(arms), []
     else:
         categories = [prompt.category for prompt in prompts or ()]
-        comparison = bench.compare(flags.engine_of(args), contents, params, categories=categories)
-        data, table = dataclasses.asdict(comparison), _comparison_table(comparison)
+        comparison = bench.compare(engine, ids, params, categories=categories)
+        traced = comparison.results if args.trace else []
+        data, table = _as_json(comparison, traced), _comparison_table(comparison)
     if args.json:
         print(json.dumps(data))
-    else:
-        Console(markup=False).print(table)
+        return 0
+    for result in traced:
+        output.print_trace(result)
+    Console(markup=False).print(table)
     return 0
+
+
+def _as_json(comparison: bench.Comparison, traced: list[Result]) -> dict[str, object]:
+    figures = dataclasses.asdict(dataclasses.replace(comparison, results=[]))
+    del figures["results"]
+    return figures | {"traces": list(map(output.trace_as_json, traced))} if traced else figures
 
 
 def _comparison_table(result: bench.Comparison) -> Table:

@@ -19,6 +19,8 @@ def add_shared(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     parser.add_argument("--prompts", metavar="FILE", help="JSON Lines, one prompt a row")
     parser.add_argument("--no-chat", action="store_true", help="do not put text in a chat template")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--trace", action="store_true", help="also give each round's drafts")
+    parser.add_argument("--verbose", action="store_true", help="say what was loaded and chosen")
 
     add = parser.add_argument_group("models").add_argument
     add("--target", default=DEFAULT_TARGET, help="Hub id or folder (default: %(default)s)")
@@ -49,6 +51,18 @@ def prompts_of(args: argparse.Namespace) -> list[Prompt] | None:
     if args.prompt is not None:
         return [Prompt(args.prompt)]
     return None if args.prompts is None else read_prompts(args.prompts)
+
+
+def encoded(args: argparse.Namespace, engine: Engine, prompts: list[Prompt]) -> list[list[int]]:
+    """Checks each prompt, and names the line of one that is refused."""
+    ids, params = [], params_of(args)
+    for prompt in prompts:
+        try:
+            ids += engine.encode([prompt.content], params)
+        except SpecdecError as error:
+            where = f"{args.prompts}, line {prompt.line}: " if prompt.line else ""
+            raise SpecdecError(f"{where}{error}") from None
+    return ids
 
 
 def params_of(args: argparse.Namespace) -> SamplingParams:

@@ -2,16 +2,16 @@
 
 import argparse
 import dataclasses
-import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specdec import checkpoints
+from specdec.cli.output import remark
 from specdec.drafters.head import NeuralDrafter
 from specdec.engine.loading import DEFAULT_TARGET
 from specdec.engine.text import Tokenizer
-from specdec.errors import SpecdecError
+from specdec.errors import CheckpointError, SpecdecError
 from specdec.models.transformer import Transformer
 
 if TYPE_CHECKING:  # optax and orbax take seconds to import, which the other commands should not pay
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--target", default=DEFAULT_TARGET, help="Hub id or folder (default: %(default)s)")
     add("--method", choices=["eagle3", "dflash", "mtp", "dspark"], help="default: eagle3")
-    add("--out", required=True, type=Path, metavar="DIR", help="the same command resumes from here")
+    add("--out", required=True, type=_path, metavar="DIR", help="the same command resumes here")
     add("--init", metavar="DRAFTER", help="fine-tune: a Hub id, a folder, or mtp for the target's")
     add("--dtype", choices=["float32", "bfloat16"], help="to compute in; default: float32 on a CPU")
     add("--compact", action="store_true", help="save in bfloat16, and nothing that is borrowed")
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--own-prompts", type=_count, metavar="N", help="how many it writes (default: 32768)")
     add("--max-new-tokens", type=_count, default=256, help="in an answer (default: %(default)s)")
     add("--answer-batch-size", type=_count, metavar="N", help="default: 1024, or 32 on a CPU")
-    add("--answers", type=Path, metavar="DIR", help="where runs share them (default: OUT/answers)")
+    add("--answers", type=_path, metavar="DIR", help="where runs share them (default: OUT/answers)")
 
     add = parser.add_argument_group("recipe", "docs/training.md gives the defaults").add_argument
     add("--steps", type=int)
@@ -55,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from specdec.train import Recipe, fit
+    from specdec.train.drafters import blueprint
 
     start = time.perf_counter()
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
@@ -65,12 +66,14 @@ def run(args: argparse.Namespace) -> int:
     target = checkpoints.load_target(folder, dtype=args.dtype)
     recipe = dataclasses.replace(recipe, length=min(recipe.length, target.config.max_length))
     drafter = None if args.init is None else _to_fine_tune(args, folder, target)
-    if drafter is not None:
+    if drafter is None:
+        blueprint(target.config, recipe)  # refuses a bad shape before any answer is generated
+    elif _method(drafter) != "eagle":  # which trains as EAGLE-3 does
         recipe = dataclasses.replace(recipe, method=_method(drafter))
 
-    examples = _examples(args, target, Tokenizer.from_folder(folder), recipe)
+    examples = _examples(args, target, _tokenizer(args, folder), recipe)
     tokens = sum(int(example.supervised.sum()) for example in examples)
-    _remark(f"{len(examples)} examples with {tokens} tokens to learn", start)
+    _timed_remark(f"{len(examples)} examples with {tokens} tokens to learn", start)
 
     def save(drafter: NeuralDrafter) -> None:
         dtype = "bfloat16" if args.compact else None
@@ -80,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
 
     def on_report(drafter: NeuralDrafter, report: "Report") -> None:
         save(drafter)
-        _remark(_described(report), start)
+        _timed_remark(_described(report), start)
 
     drafter, reports = fit(
         *(target, examples, recipe),
@@ -113,7 +116,19 @@ def _to_fine_tune(args: argparse.Namespace, folder: Path, target: Transformer) -
     if not isinstance(drafter, NeuralDrafter) or args.method not in (None, _method(drafter)):
         wanted = args.method or "a method that can be trained"
         raise SpecdecError(f"--init holds {type(drafter).__name__}, not {wanted}")
+    if (block := drafter.max_draft_tokens) and args.draft_tokens not in (None, block):
+        raise SpecdecError(f"--init keeps the drafter's block, of {block} drafts")
     return drafter
+
+
+def _tokenizer(args: argparse.Namespace, folder: Path) -> Tokenizer | None:
+    try:
+        return Tokenizer.from_folder(folder)
+    except CheckpointError as error:
+        if args.data is None:
+            raise
+        remark(f"only rows of token ids can be used: {error}")
+        return None
 
 
 def _method(drafter: NeuralDrafter) -> str:
@@ -138,13 +153,15 @@ def _examples(
         args.data, target.config, tokenizer, length=recipe.length, keep_answers=args.keep_answers
     )
     for bad in rows.skipped[:_SKIPPED_SHOWN]:
-        _remark(f"{args.data}, line {bad.line}: skipped: {bad.reason}")
+        remark(f"{args.data}, line {bad.line}: skipped: {bad.reason}")
     if len(rows.skipped) > _SKIPPED_SHOWN:
         args.out.mkdir(parents=True, exist_ok=True)
         lines = (f"line {bad.line}: {bad.reason}\n" for bad in rows.skipped)
         (args.out / "skipped.txt").write_text("".join(lines), encoding="utf-8")
-        _remark(f"the rest are in {args.out / 'skipped.txt'}")
-    _remark(f"{args.data}: kept {rows.kept} rows and skipped {len(rows.skipped)}")
+        remark(f"the rest are in {args.out / 'skipped.txt'}")
+    remark(f"{args.data}: kept {rows.kept} rows and skipped {len(rows.skipped)}")
+    if args.keep_answers and rows.prompts:
+        remark(f"{len(rows.prompts)} of them have no answer to keep, so the target gives one")
     return rows.examples + answers.to(rows.prompts)
 
 
@@ -156,9 +173,13 @@ def _described(report: "Report") -> str:
     return f"{text}, acceptance length {report.acceptance_length:.2f}"
 
 
-def _remark(text: str, start: float | None = None) -> None:
-    clock = "" if start is None else f" ({time.perf_counter() - start:.0f} s)"
-    print(text + clock, file=sys.stderr, flush=True)
+def _timed_remark(text: str, start: float) -> None:
+    remark(f"{text} ({time.perf_counter() - start:.0f} s)")
+
+
+def _path(text: str) -> Path:
+    """A shell leaves the tilde in `--out=~/drafter` as it is."""
+    return Path(text).expanduser()
 
 
 def _count(text: str) -> int:

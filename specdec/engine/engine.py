@@ -119,6 +119,7 @@ class Engine:
         loaded = loading.load(target, drafter, layout, dtype, taps, tree, index_share)
         engine = cls(loaded.target, loaded.drafter, loaded.tokenizer, **options)
         engine.notes = loaded.notes
+        engine._intake.no_tokenizer = loaded.tokenizer_fault or engine._intake.no_tokenizer
         return engine
 
     @property

@@ -29,6 +29,7 @@ def as_batch(prompts: Any) -> Sequence[Prompt]:
 class Intake:
     def __init__(self, runner: Runner, tokenizer: Tokenizer | None):
         self._runner, self._tokenizer = runner, tokenizer
+        self.no_tokenizer = "the model has no tokenizer"
         self._config = runner.weights.models[0].config
         self._seeds = random.Random(runner.options.seed)
 
@@ -63,7 +64,7 @@ class Intake:
             raise SpecdecError("the prompt is empty")
         if isinstance(prompt, str) or isinstance(prompt[0], Mapping):
             if self._tokenizer is None:
-                raise SpecdecError("the model has no tokenizer, so prompts must be token ids")
+                raise SpecdecError(f"prompts must be token ids, as {self.no_tokenizer}")
             prompt = self._tokenizer.encode(prompt, chat=self._runner.options.chat)
         return checked_ids("the prompt", prompt, self._config.vocab_size)
 
@@ -83,7 +84,7 @@ class Intake:
         if params.seed is None:
             params = dataclasses.replace(params, seed=self._seeds.getrandbits(63))
         if params.stop and self._tokenizer is None:
-            raise SpecdecError("stop strings need a tokenizer, and the model has none")
+            raise SpecdecError(f"stop strings cannot be used, as {self.no_tokenizer}")
         sizes = self._runner.sizes
         settings = Settings.of(ids, params, self._config, sizes.max_length)
         request = Request(ids, params, settings, self._tokenizer, handoff)

@@ -1,11 +1,14 @@
 """From the names that a user gives to a target, a drafter and a tokenizer."""
 
+import zlib
 from collections.abc import Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from specdec import checkpoints
@@ -14,12 +17,15 @@ from specdec.drafters.mtp import without_index_share
 from specdec.drafters.ngram import NGram
 from specdec.drafters.tree import Tree
 from specdec.engine.text import Tokenizer
+from specdec.errors import CheckpointError, SpecdecError
 from specdec.models.transformer import Transformer
 from specdec.parallel.layout import Layout
 from specdec.parallel.weights import weight_sharding
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED_DRAFTER = Path(__file__).parents[1] / "bundled" / "SmolLM2-135M-Instruct"
+_DEFAULT_MARKS = 30, 0xCF586674
+"""The default target's depth, and a checksum of its final norm."""
 
 
 class Loaded(NamedTuple):
@@ -27,6 +33,8 @@ class Loaded(NamedTuple):
     drafter: Drafter
     tokenizer: Tokenizer | None
     notes: list[str]
+    tokenizer_fault: str | None
+    """Why the checkpoint's tokenizer is missing. Token ids can do without it."""
 
 
 def load(
@@ -44,12 +52,14 @@ def load(
     name, why = "none" if drafter is None else drafter, ""
     notes: list[str] = []
     if name == "auto":
-        if str(source) == DEFAULT_TARGET and BUNDLED_DRAFTER.exists():
+        if str(source) == DEFAULT_TARGET or _is_default_target(target):
             name, why = BUNDLED_DRAFTER, " (auto: bundled for this target)"
         elif checkpoints.has_mtp(folder):
             name, why = "mtp", " (auto: the checkpoint has MTP weights)"
         else:
             name, why = "ngram", " (auto: no bundled drafter, and no MTP weights)"
+    if taps is not None and (isinstance(name, Drafter) or name in ("none", "ngram", "mtp")):
+        raise SpecdecError("taps can be chosen only for a checkpoint of EAGLE-3, DFlash or DSpark")
     match name:
         case Drafter():
             chosen = name
@@ -70,4 +80,13 @@ def load(
     ]
     chosen = chosen if index_share else without_index_share(chosen)
     chosen = chosen if tree is None else Tree(chosen, *tree)
-    return Loaded(target, chosen, Tokenizer.from_folder(folder), notes)
+    try:
+        return Loaded(target, chosen, Tokenizer.from_folder(folder), notes, None)
+    except CheckpointError as error:
+        return Loaded(target, chosen, None, [*notes, f"no text: {error}"], str(error))
+
+
+def _is_default_target(target: Transformer) -> bool:
+    """Recognises a copy in a folder, in whichever type it was loaded."""
+    norm = np.asarray(target.norm.weight[...]).astype(jnp.bfloat16).tobytes()
+    return (len(target.layers), zlib.crc32(norm)) == _DEFAULT_MARKS

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Literal
 
 from specdec.engine.text import TextStream, Tokenizer
+from specdec.errors import SpecdecError
 from specdec.metrics import Round, acceptance_length
 
 type FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -68,3 +69,11 @@ class Result:
             f'<div style="white-space:pre-wrap">{"".join(spans)}</div>'
             f"<p><small>{legend} · acceptance length {self.acceptance_length:.2f}</small></p>"
         )
+
+
+def sound(results: list[Result]) -> list[Result]:
+    """The results, unless a request failed."""
+    for number, result in enumerate(results, 1):
+        if result.error:
+            raise SpecdecError(f"prompt {number}: {result.error}")
+    return results

@@ -31,7 +31,10 @@ class Tokenizer:
 
             return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
         except Exception as error:  # the tokenizers library raises plain Exception
-            raise CheckpointError(f"cannot load the tokenizer in {folder}: {error}") from error
+            cause = " ".join(str(error).split())[:200]
+            if "trust_remote_code" in str(error):
+                cause = "it needs the checkpoint's own code, which specdec does not run"
+            raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {cause}") from error
         finally:
             logger.removeFilter(quiet)
 
@@ -39,7 +42,9 @@ class Tokenizer:
         """A prompt's ids. Text is a user's turn if `chat` is set and the model has a template."""
         if isinstance(prompt, str):
             if not (chat and self.inner.chat_template):
-                return self._ids(prompt, add_special_tokens=True)
+                ids = self._ids(prompt, add_special_tokens=True)
+                # A chat that is rendered already has its own BOS.
+                return ids[1:] if ids[:2] == [self.inner.bos_token_id] * 2 else ids
             prompt = [{"role": "user", "content": prompt}]
         if not self.inner.chat_template:
             raise SpecdecError("the prompt is a chat, but the tokenizer has no chat template")

@@ -2,9 +2,11 @@
 
 import hashlib
 import os
+import zlib
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
+from zipfile import BadZipFile
 
 import filelock
 import jax
@@ -12,6 +14,7 @@ import numpy as np
 
 from specdec.engine import Engine
 from specdec.engine.text import Tokenizer
+from specdec.errors import SpecdecError
 from specdec.models.fingerprint import fingerprint
 from specdec.models.transformer import Transformer
 from specdec.params import SamplingParams
@@ -51,7 +54,7 @@ class Answers:
         batch_size: int | None = None,
         seed: int = 0,
     ):
-        self._target, self._tokenizer, self._folder = target, tokenizer, Path(folder)
+        self._target, self._tokenizer, self._folder = target, tokenizer, Path(folder).expanduser()
         self._length = min(length, target.config.max_length)
         self._max_new_tokens, self._seed = max_new_tokens, seed
         self._batch_size = batch_size or (32 if jax.default_backend() == "cpu" else 1024)
@@ -69,7 +72,8 @@ class Answers:
             return write_prompts(self._engine, self._tokenizer, count, rng)
 
         shards = enumerate(min(SHARD, count - at) for at in range(0, count, SHARD))
-        return self._gather({digest("own", *shard): partial(prompts, *shard) for shard in shards})
+        template = self._tokenizer and self._tokenizer.inner.chat_template
+        return self._gather({digest(template, *one): partial(prompts, *one) for one in shards})
 
     @cached_property
     def _engine(self) -> Engine:
@@ -137,6 +141,9 @@ def _save(path: Path, examples: list[Example]) -> None:
 
 
 def _load(path: Path) -> list[Example]:
-    with np.load(path) as shard:
-        columns = (np.split(shard[name], shard["ends"][:-1]) for name in Example._fields)
-        return list(map(Example, *columns))
+    try:
+        with path.open("rb") as file, np.load(file) as shard:
+            columns = (np.split(shard[name], shard["ends"][:-1]) for name in Example._fields)
+            return list(map(Example, *columns))
+    except (BadZipFile, EOFError, KeyError, ValueError, zlib.error) as error:
+        raise SpecdecError(f"{path} is damaged; delete it to have it answered again") from error

@@ -17,7 +17,7 @@ from specdec.drafters.head import NeuralDrafter, Offsets, VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig
 from specdec.errors import SpecdecError
 from specdec.models.config import GQAConfig, LayerConfig, MLPConfig, ModelConfig, RopeConfig
-from specdec.models.transformer import Transformer
+from specdec.models.transformer import FINAL, Transformer
 from specdec.train.batches import Example
 from specdec.train.recipe import Recipe
 
@@ -29,18 +29,28 @@ def new_drafter(
 
     A reduced vocabulary holds the examples' most frequent supervised tokens.
     """
-    recipe, model = recipe or Recipe(), target.config
-    size, depth = model.vocab_size, len(model.layers)
-    tokens, supervised = (np.concatenate(parts) for parts in zip(*examples, strict=True))
-    # Prompts only break ties: they hold the words that answers might have copied.
-    counts = np.bincount(tokens, np.where(supervised, 1, 1e-3), minlength=size)
-    ranked = np.argsort(-counts, kind="stable")
+    drafter = _initialised(blueprint(target.config, recipe := recipe or Recipe()), recipe.seed)
+    if drafter.d2t is not None:
+        tokens, supervised = (np.concatenate(parts) for parts in zip(*examples, strict=True))
+        # Prompts only break ties: they hold the words that answers might have copied.
+        weights, size = np.where(supervised, 1, 1e-3), target.config.vocab_size
+        ranked = np.argsort(-np.bincount(tokens, weights, minlength=size), kind="stable")
+        ids = np.sort(ranked[: drafter.d2t.shape[0]])
+        drafter.d2t = Offsets(jax.device_put((ids - np.arange(len(ids))).astype(np.int32)))
+    return drafter
 
+
+def blueprint(model: ModelConfig, recipe: Recipe) -> Callable[..., NeuralDrafter]:
+    """The constructor of a recipe's drafter. Refuses a shape that does not fit the target."""
+    size, depth = model.vocab_size, len(model.layers)
     wanted = recipe.draft_vocab or (16_384 if recipe.method == "eagle3" else size)
     vocab = VocabConfig(size=size, draft_size=wanted if wanted < size else None)
     taps = recipe.taps or (1 + (depth > 5), depth // 2, max(depth - 3, depth // 2 + 1))
     if max(taps) > depth:
         raise SpecdecError(f"taps must be from 0 to the target's {depth} layers, got {list(taps)}")
+    if recipe.method == "dflash" and not vocab.draft_size:
+        # In Z Lab's layout the last layer's output is the normed one.
+        taps = tuple(FINAL if tap == depth else tap for tap in taps)
     tapped: dict[str, Any] = {"vocab": vocab, "taps": taps, "target_hidden": model.hidden}
 
     build: Callable[..., NeuralDrafter]
@@ -60,12 +70,7 @@ def new_drafter(
         else:
             block |= {"sample_from_anchor": True, "markov_rank": min(model.hidden // 2, 256)}
             build = partial(DSpark, DSparkConfig(block_size=recipe.drafts, **block))
-
-    drafter = _initialised(build, recipe.seed)
-    if vocab.draft_size:
-        offsets = np.sort(ranked[:wanted]) - np.arange(wanted)
-        drafter.d2t = Offsets(jax.device_put(offsets.astype(np.int32)))
-    return drafter
+    return build
 
 
 def _layer(model: ModelConfig, recipe: Recipe, *, qk_norm: bool) -> LayerConfig:

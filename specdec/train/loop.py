@@ -109,7 +109,7 @@ def fit(
             "data": digest(*(part for example in examples for part in example)),
             "drafter": None if given is None else fingerprint(given),
         }
-        saved = Saved(Path(folder), vars(recipe) | origins)
+        saved = Saved(Path(folder).expanduser(), vars(recipe) | origins)
         state, history = saved.restore(state)
         reports = [Report(*report) for report in history]
 

@@ -51,8 +51,8 @@ class Saved:
 
     def _refusal(self, cause: str) -> SpecdecError:
         return SpecdecError(
-            f"the training state in {self._folder} {cause}; delete it to start afresh,"
-            " or write to another folder"
+            f"the training state in {self._folder} {cause}; empty that folder to start afresh,"
+            " or write to another"
         )
 
 

@@ -9,6 +9,7 @@ from specdec.engine.text import Tokenizer
 from specdec.errors import SpecdecError
 from specdec.models.config import ModelConfig
 from specdec.prompts import BadRow, Messages, Prompt, read_rows
+from specdec.settings import checked_ids
 from specdec.train.batches import Example
 
 
@@ -64,25 +65,19 @@ def _is_answered(row: Prompt) -> bool:
     return not isinstance(row.content, str)
 
 
-def _encode(row: Prompt, model: ModelConfig, tokenizer: Tokenizer | None) -> list[int]:
+def _encode(row: Prompt, tokenizer: Tokenizer | None) -> list[int]:
     """A row's ids, as `generate` would have them once any last answers are taken off."""
     if isinstance(row.content, str):
-        tokenizer, text = _needed(tokenizer), row.content
-        ids = tokenizer.encode(text, chat=not row.verbatim)
-        # A rendered chat has its BOS already.
-        return ids[1:] if ids[:2] == [tokenizer.inner.bos_token_id] * 2 else ids
+        return _needed(tokenizer).encode(row.content, chat=not row.verbatim)
     if chat := _chat(row):
         while chat[-1]["role"] == "assistant":
             chat.pop()
         return _needed(tokenizer).encode(chat)
-    ids = [x for x in row.content if isinstance(x, int)]
-    if max(ids) >= model.vocab_size:
-        raise SpecdecError(f"token id {max(ids)} is outside the vocabulary of {model.vocab_size}")
-    return ids
+    return [x for x in row.content if isinstance(x, int)]
 
 
 def _prompt(row: Prompt, model: ModelConfig, tokenizer: Tokenizer | None, length: int) -> list[int]:
-    ids = _encode(row, model, tokenizer)
+    ids = checked_ids("it", _encode(row, tokenizer), model.vocab_size)
     if len(ids) + 2 > length:
         raise SpecdecError(f"its {len(ids)} tokens leave no room for an answer within {length}")
     return ids
@@ -94,10 +89,12 @@ def _examples(
     if chat := _chat(row):
         examples = _turns(chat, model, _needed(tokenizer))
     elif row.mask is not None:
-        examples = [Example(np.array(_encode(row, model, None), np.int32), np.array(row.mask))]
+        examples = [Example(np.array(_encode(row, None), np.int32), np.array(row.mask))]
     else:
-        ids = _encode(row, model, tokenizer)
+        ids = _encode(row, tokenizer)
         examples = [Example.of((), ids[at : at + length]) for at in range(0, len(ids), length)]
+    for example in examples:
+        checked_ids("it", [example.tokens.max()], model.vocab_size)
     if kept := [cut for example in examples if (cut := example.cut(length)).teaches]:
         return kept
     raise SpecdecError(f"it has no two answer tokens in a row within its first {length}")

@@ -1,5 +1,6 @@
 """`specdec generate` and `specdec bench` on a tiny checkpoint."""
 
+import io
 import json
 import re
 import subprocess
@@ -99,10 +100,11 @@ def test_a_seed_decides_sampled_output(run):
         (["hi", "--drafter", "mtp"], None, "MTP"),
         (["hi", "--drafter", "./nowhere"], None, "nowhere"),
         (["hi", "--tree", "2", "4"], None, "a tree needs"),
+        (["hi", "--memory-budget", str(10**15)], None, "out of memory"),
         (["hi", "--cp", "0"], None, "at least 1"),
         (["hi", "--cp", "2", "--cp-interleave", "5"], None, "interleave"),
         (["--prompts", "./nowhere.jsonl"], None, "nowhere.jsonl"),
-        ([], [{"prompt": "hi"}, {"token_ids": [259]}], "prompt 2 of 2.*token id 259"),
+        ([], [{"prompt": "hi"}, {"token_ids": [259]}], "line 2: .*token id 259"),
         ([], [{"token_ids": [1] * 256}], "too long"),
         ([], [{"prompt": "hi"}, {"question": "hi"}], "line 2"),
     ],
@@ -125,6 +127,35 @@ def test_bench_compares_with_plain_decoding(run):
     rates = [report[run]["tokens"] / report[run]["seconds"] for run in ("speculative", "plain")]
     assert report["speedup"] == pytest.approx(rates[0] / rates[1])
     assert "12 of 12" in run("bench")[1]
+    traced = [run(command, "hi", "--json", "--trace")[1] for command in ("bench", "generate")]
+    assert json.loads(traced[0])["traces"] == [json.loads(traced[1])["trace"]]
+
+
+def test_bench_fails_if_a_request_does(run, tmp_path):
+    spoiled = tiny_target(vocab_size=259, layers=1)
+    spoiled.norm.weight[...] *= float("nan")
+    save_target(spoiled, tmp_path / "nan")
+    code, out, err = run("bench", "--target", str(tmp_path / "nan"), rows=[{"token_ids": [1]}])
+    assert (code, out) == (1, "")
+    assert "NaN" in err
+
+
+def test_token_ids_do_without_a_tokenizer_that_cannot_be_loaded(run, tmp_path):
+    save_target(TARGET, tmp_path / "broken")
+    (tmp_path / "broken" / "tokenizer.json").write_text("{")
+    flags = "generate", "--json", "--target", str(tmp_path / "broken")
+    code, out, err = run(*flags, rows=[{"token_ids": LONG}])
+    assert (code, json.loads(out)["token_ids"]) == (0, greedy(TARGET, LONG, 12))
+    assert "cannot be loaded" in err
+    code, _, err = run(*flags, "hi")
+    assert (code, len(err.splitlines())) == (1, 1)
+    assert "cannot be loaded" in err
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(stored := io.BytesIO(), "ascii"))
+    assert run("generate", "hi")[0] == 0
+    assert b"\\u" in stored.getvalue()
 
 
 @pytest.mark.slow

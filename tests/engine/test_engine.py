@@ -200,7 +200,7 @@ def test_a_cancelled_requests_late_result_never_reaches_the_slots_next_occupant(
         ([[1] * 64], {}, "too long"),
         ([None], {}, "token ids"),
         (["text"], {}, "no tokenizer"),
-        ([PROMPT], {"stop": "x"}, "need a tokenizer"),
+        ([PROMPT], {"stop": "x"}, "stop strings.*no tokenizer"),
         ([PROMPT], {"stop_token_ids": [99]}, "stop_token_ids has token id 99"),
         ([PROMPT], {"temperature": -1}, "temperature"),
         ([PROMPT], {"temperature": float("nan")}, "temperature"),

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from specdec import Engine
-from specdec.engine.loading import BUNDLED_DRAFTER
+from specdec.checkpoints import resolve
+from specdec.engine.loading import BUNDLED_DRAFTER, DEFAULT_TARGET
 from specdec.metrics import acceptance_length
 from tests.parity.recordings import FIXTURES
 
@@ -15,7 +16,8 @@ def test_it_is_at_most_twelve_mebibytes():
 
 @pytest.mark.slow
 def test_it_drafts_as_in_speculators_and_is_accepted():
-    engine = Engine.from_pretrained(dtype="float32", draft_logits=True)
+    # From a folder, which "auto" must recognise by its weights.
+    engine = Engine.from_pretrained(resolve(DEFAULT_TARGET), dtype="float32", draft_logits=True)
     recorded = np.load(FIXTURES / "bundled.npz")
     prompts = [
         recorded["prompt"].tolist(),

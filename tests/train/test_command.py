@@ -12,6 +12,7 @@ from specdec import load_drafter, save_drafter
 from specdec.checkpoints import save_target
 from specdec.cli import main
 from specdec.testing.tiny import tiny_drafter, tiny_target
+from specdec.train import Recipe, new_drafter
 from tests.train import words
 
 TARGET = tiny_target(vocab_size=len(words.WORDS), layers=4, eos_ids=(words.END,))
@@ -99,6 +100,21 @@ def test_bad_arguments_are_refused_with_their_cause(command, capsys, arguments, 
     assert cause in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_a_checkpoint_is_never_overwritten(command, capsys):
-    assert main(command(out="target")) == 1
+def test_a_bad_shape_is_refused_before_any_answer_is_generated(command, tmp_path):
+    assert main(command("--taps", 9, "--own-prompts", 4, data=False)) == 1
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_dflash_that_taps_the_last_layer_fits_z_labs_layout(tmp_path):
+    drafter = new_drafter(TARGET, [], Recipe(method="dflash", taps=(1, 4)))
+    config = json.loads((save_drafter(drafter, TARGET, tmp_path) / "config.json").read_text())
+    assert config["dflash_config"]["target_layer_ids"] == [0, 3]
+    assert "taps" not in config["specdec"]
+
+
+@pytest.mark.parametrize("spelling", ["{home}/target", "~/target"])
+def test_a_checkpoint_is_never_overwritten(command, tmp_path, capsys, monkeypatch, spelling):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert main(command("--steps", 1, "--out", spelling.format(home=tmp_path))) == 1
     assert "would overwrite" in capsys.readouterr().err

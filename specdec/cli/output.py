@@ -1,0 +1,26 @@
+"""What more than one command prints."""
+
+import sys
+from typing import Any
+
+from specdec.engine import Engine, Result
+
+
+def remark(text: str) -> None:
+    """To standard error, which leaves standard output to the results."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def introduce(engine: Engine, verbose: bool) -> None:
+    headings = (note for note in engine.notes if not note.startswith(" "))
+    remark(engine.report() if verbose else "\n".join(headings))
+
+
+def trace_as_json(result: Result) -> list[dict[str, Any]]:
+    keys = ("emitted", "drafted", "accepted")
+    return [{key: getattr(one, key) for key in keys} for one in result.trace]
+
+
+def print_trace(result: Result) -> None:
+    for one in result.trace:
+        print(f"after {one.emitted}: drafted {one.drafted}, accepted {one.accepted}")
