@@ -3,12 +3,15 @@
 import sys
 from typing import Any
 
+from tqdm import tqdm
+
 from specdec.engine import Engine, Result
 
 
 def remark(text: str) -> None:
     """To standard error, which leaves standard output to the results."""
-    print(text, file=sys.stderr, flush=True)
+    tqdm.write(text, file=sys.stderr)  # above any progress bar
+    sys.stderr.flush()
 
 
 def introduce(engine: Engine, verbose: bool) -> None:
