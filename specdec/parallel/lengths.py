@@ -4,6 +4,8 @@ Positions are dealt to the ranks in turn, `interleave` at a time. Only global le
 stored: when one moves, only the owner's share moves, so a local length cannot be updated.
 """
 
+from numbers import Integral
+
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int
@@ -21,19 +23,20 @@ def local_seq_lens(
     >>> [int(local_seq_lens(10, 4, rank, 2)) for rank in range(4)]
     [4, 2, 2, 2]
     """
-    if cp_size < 1 or interleave < 1:
-        raise SpecdecError(f"cp_size and interleave must be positive, got {cp_size}, {interleave}")
-    if isinstance(cp_rank, int) and not 0 <= cp_rank < cp_size:
+    _check(cp_size, interleave)
+    if isinstance(cp_rank, Integral) and not 0 <= int(cp_rank) < cp_size:
         raise SpecdecError(f"cp_rank must be from 0 to {cp_size - 1}, got {cp_rank}")
+    lengths, rank = _signed(seq_lens), _signed(cp_rank)
     if cp_size == 1:
-        return jnp.asarray(seq_lens) + jnp.zeros_like(jnp.asarray(cp_rank))
-    laps, rest = jnp.divmod(jnp.asarray(seq_lens), cp_size * interleave)
-    return laps * interleave + jnp.clip(rest - jnp.asarray(cp_rank) * interleave, 0, interleave)
+        return lengths + jnp.zeros_like(rank, lengths.dtype)
+    laps, rest = jnp.divmod(lengths, cp_size * interleave)
+    return laps * interleave + jnp.clip(rest - rank * interleave, 0, interleave)
 
 
 def owner(positions: ArrayLike, cp_size: int, interleave: int = 1) -> Int[Array, "..."]:
     """The rank that holds each position."""
-    return jnp.asarray(positions) // interleave % cp_size
+    _check(cp_size, interleave)
+    return _signed(positions) // interleave % cp_size
 
 
 def local_slot(positions: ArrayLike, cp_size: int, interleave: int = 1) -> Int[Array, "..."]:
@@ -47,3 +50,14 @@ def global_position(
     """The position in each of a rank's slots: the inverse of `local_slot`."""
     laps, rest = jnp.divmod(jnp.asarray(slots), interleave)
     return (laps * cp_size + cp_rank) * interleave + rest
+
+
+def _check(cp_size: int, interleave: int) -> None:
+    if cp_size < 1 or interleave < 1:
+        raise SpecdecError(f"cp_size and interleave must be positive, got {cp_size}, {interleave}")
+
+
+def _signed(x: ArrayLike) -> Int[Array, "..."]:
+    """Unsigned or narrow integers would wrap around."""
+    x = jnp.asarray(x)
+    return x.astype(jnp.int32) if jnp.issubdtype(x.dtype, jnp.integer) else x

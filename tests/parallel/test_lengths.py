@@ -51,7 +51,13 @@ def test_lengths_may_be_a_list_and_reach_a_billion():
     assert local_seq_lens([0, 10, 2**30 + 3], 4, 1, 2).tolist() == [0, 2, 2**28 + 1]
 
 
-@pytest.mark.parametrize("arguments", [(0, 0, 1), (2, 2, 1), (2, -1, 1), (2, 0, 0)])
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint32", "uint64"])
+def test_lengths_and_ranks_may_be_of_any_integer_type(dtype):
+    length, ranks = np.array(10, dtype), np.arange(4, dtype=dtype)
+    assert local_seq_lens(length, 4, ranks, 2).tolist() == [4, 2, 2, 2]
+
+
+@pytest.mark.parametrize("arguments", [(0, 0, 1), (2, np.int64(2), 1), (2, -1, 1), (2, 0, 0)])
 def test_an_impossible_layout_is_refused(arguments):
     with pytest.raises(SpecdecError):
         local_seq_lens(5, *arguments)
