@@ -204,7 +204,7 @@ def acceptance(target: Transformer, mtp: MTP, state: Any, stale: Array, with_see
             seed, old = jnp.where(stale, old, carry.seed), jnp.where(stale == 2, old, carry.seed)
             state = state.replace(requests=state.requests.replace(carry=carry._replace(seed=seed)))
         state, info = specdec.step(target, mtp, state)
-        return state, old, counts + jnp.stack([info.emitted, info.emitted > 0])
+        return state, old, counts + jnp.stack([info.added, info.added > 0])
 
     counts = jnp.zeros((2, len(state.requests.tokens)), jnp.int32)
     loop = state, state.requests.carry.seed if with_seeds else None, counts

@@ -67,7 +67,7 @@ def round_seconds(
         cache, draft_cache = (cache.replace(page_table=table) for cache in caches)
         state = specdec.State(requests, cache, draft_cache, drafts)
         state, log = specdec.decode(*jax.tree.unflatten(structure, leaves), state, ROUNDS)
-        return [c.replace(page_table=None) for c in (state.cache, state.draft_cache)], log.emitted
+        return [c.replace(page_table=None) for c in (state.cache, state.draft_cache)], log.added
 
     program = jax.jit(run, donate_argnums=1, compiler_options=GPU_OPTIONS)
 
@@ -85,8 +85,8 @@ def round_seconds(
         )
 
         def call() -> jax.Array:
-            pools[:], emitted = program(leaves, pools, requests)
-            return emitted
+            pools[:], added = program(leaves, pools, requests)
+            return added
 
         assert (np.asarray(call()) == 1 + min(RIGHT, drafts)).all(), "acceptance was not as forced"
         return seconds(call) / ROUNDS

@@ -138,7 +138,7 @@ def time_round(batch: int) -> Timers:
         def launch() -> Array:
             nonlocal state
             state, info = programs[label].result()(target, drafter, state)
-            return info.emitted
+            return info.added
 
         result = sparse.microseconds(launch)
         requests = jax.device_get(state.requests)

@@ -2,6 +2,7 @@
 
 from specdec.checkpoints import load_drafter, load_mtp, load_target, save_drafter
 from specdec.drafters.base import Committed, Context, Draft, Drafter, Plain
+from specdec.drafters.mtp import without_index_share
 from specdec.drafters.ngram import NGram
 from specdec.drafters.tree import Tree
 from specdec.engine import Engine, Handoff, Job, Result
@@ -11,7 +12,7 @@ from specdec.parallel.layout import Layout, make_mesh
 from specdec.parallel.lengths import local_seq_lens, local_slot, owner
 from specdec.params import SamplingParams
 from specdec.prefill import init
-from specdec.state import State
+from specdec.state import State, Status
 from specdec.step import Info, decode, step
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "SamplingParams",
     "SpecdecError",
     "State",
+    "Status",
     "Tree",
     "attend_across_ranks",
     "decode",
@@ -44,4 +46,5 @@ __all__ = [
     "owner",
     "save_drafter",
     "step",
+    "without_index_share",
 ]

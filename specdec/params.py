@@ -67,8 +67,11 @@ class SamplingParams:
             ),
             ("stop_token_ids", Sequence, lambda x: all(isinstance(i, whole) for i in x), "ids"),
         ]
-        if isinstance(self.stop, str):
-            object.__setattr__(self, "stop", [self.stop])
+        for name, value in vars(self).items():
+            if hasattr(value, "tolist"):  # NumPy's and JAX's
+                object.__setattr__(self, name, value.tolist())
+        if self.stop is None or isinstance(self.stop, str):
+            object.__setattr__(self, "stop", () if self.stop is None else [self.stop])
         for name, kind, holds, wanted in rules:
             value = getattr(self, name)
             if not (isinstance(value, kind) and holds(value)):

@@ -12,14 +12,14 @@ from jaxtyping import Array, Bool, Int
 
 from specdec.cache import NOWHERE, Cache
 from specdec.drafters.base import Committed, Draft, Drafter
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, whole_number
 from specdec.models.transformer import Output, Transformer
 from specdec.models.view import Pools
 from specdec.parallel.layout import Layout
 from specdec.parallel.prefill import row_order
 from specdec.params import SamplingParams, independent
 from specdec.settings import Settings, checked_ids
-from specdec.state import Requests, State, Status, resolve_draft_tokens
+from specdec.state import Requests, State, Status, check_models, resolve_draft_tokens, round_reach
 from specdec.step import Info, commit, report
 from specdec.verify import verify
 
@@ -67,7 +67,7 @@ def prefill(
     )
     logits = target.logits(out.hidden[jnp.arange(pieces), last, None])
     verdict = verify(logits, draft, requests.settings, requests.tokens, requests.lengths, depth=0)
-    requests, emitted = commit(requests, verdict, chunk.samples)
+    requests, added = commit(requests, verdict, chunk.samples)
 
     view = part.draft_cache.view(chunk.starts, chunk.counts, offsets)
     rows = Committed(view, tokens, window(requests, 1), out.features, last)
@@ -79,7 +79,7 @@ def prefill(
         draft_cache=part.draft_cache.replace(pools=draft_pools),
     )
     state = state.put(jnp.where(chunk.ends, chunk.slots, NOWHERE), part)
-    return state, report(verdict, emitted, draft, requests)
+    return state, report(verdict, added, draft, requests)
 
 
 def _run_target(
@@ -121,7 +121,9 @@ def init(
     Every request gets all the pages that it could need; `Engine` is the one that shares a pool.
     An unset seed counts as 0.
     """
+    check_models(target, drafter)
     layout, params = layout or Layout(), params or SamplingParams()
+    microbatches = whole_number("microbatches", microbatches)
     prompts = [checked_ids("a prompt", prompt, target.config.vocab_size) for prompt in prompts]
     if isinstance(params, SamplingParams):
         params = independent(prompts, dataclasses.replace(params, seed=params.seed or 0))
@@ -136,7 +138,8 @@ def init(
     settings = Settings.stack([Settings.of(*pair, config, config.max_length) for pair in pairs])
     lengths = settings.prompt_length
 
-    pages = -(-(int(settings.max_length.max()) + drafter.reach(depth)) // layout.page_tokens)
+    longest = int(settings.max_length.max()) + round_reach(drafter, depth)
+    pages = -(-longest // layout.page_tokens)
     tokens = np.zeros((batch, pages * layout.page_tokens), np.int32)
     for row, prompt in zip(tokens, prompts, strict=True):
         row[: len(prompt)] = prompt

@@ -76,6 +76,8 @@ class Settings(struct.PyTreeNode):
 
 def checked_ids(what: str, ids: Sequence[int], vocab_size: int) -> list[int]:
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    if isinstance(ids, bytes) or not isinstance(ids, Sequence):
+        raise SpecdecError(f"{what} must be a list of token ids, got {ids!r:.40}")
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, int | np.integer):
             raise SpecdecError(f"{what} must hold whole-number token ids, got {token!r}")

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Int
 from pallas_kernels.backends import target_device
 from specdec.cache import Cache
 from specdec.drafters.base import Carry, Drafter
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, whole_number
 from specdec.models.transformer import Transformer
 from specdec.settings import Settings
 
@@ -101,6 +101,23 @@ class State(struct.PyTreeNode):
         )
 
 
+def check_models(target: Transformer, drafter: Drafter) -> None:
+    """Refuses what is not a target and a drafter made for it."""
+    for model, kind in (target, Transformer), (drafter, Drafter):
+        if not isinstance(model, kind):
+            raise SpecdecError(
+                f"expected a {kind.__name__}, got {model!r:.60}; Engine.from_pretrained takes names"
+            )
+    if jax.config.jax_enable_x64:
+        raise SpecdecError("specdec counts in 32 bits: use it under `with jax.enable_x64(False)`")
+    drafter.check(target)
+
+
+def round_reach(drafter: Drafter, draft_tokens: int) -> int:
+    """Positions that a round may write, from the anchor's on. Verification writes too."""
+    return max(drafter.reach(draft_tokens), draft_tokens + 1)
+
+
 def resolve_draft_tokens(drafter: Drafter, wanted: int | None) -> int:
     """The drafts a round: what was asked for if the drafter can give it, or else its default."""
     if wanted is None and drafter.default_draft_tokens is not None:
@@ -108,9 +125,7 @@ def resolve_draft_tokens(drafter: Drafter, wanted: int | None) -> int:
     if wanted is None:  # Verifying one more draft is nearly free on an accelerator, not on a CPU.
         usual = 3 if target_device().platform == "cpu" else 5
         return min(usual, drafter.max_draft_tokens or usual)
-    if not isinstance(wanted, int) or wanted < 1:
-        raise SpecdecError(f"draft_tokens must be a whole number, at least 1, got {wanted!r}")
-    most = drafter.max_draft_tokens
+    wanted, most = whole_number("draft_tokens", wanted), drafter.max_draft_tokens
     if most is not None and 0 < most < wanted:
         raise SpecdecError(f"this drafter gives at most {most} draft tokens, got {wanted}")
     return 0 if most == 0 else wanted

@@ -16,10 +16,10 @@ from specdec.verify import Verdict, verify
 
 
 class Info(NamedTuple):
-    """What one round did. The first `emitted` of `tokens` and `logprobs` are real.
+    """What one round did. The first `added` of `tokens` and `logprobs` are real.
 
     Attributes:
-        accepted: How many of the emitted tokens were drafts.
+        accepted: How many of the added tokens were drafts.
         drafted: The drafts, with -1 for those that were not verified.
         status: Each request's `Status` afterwards.
         draft_logits: `Draft.logits`.
@@ -27,7 +27,7 @@ class Info(NamedTuple):
 
     tokens: Int[Array, "batch slots"]
     logprobs: Float[Array, "batch slots"]
-    emitted: Int[Array, "batch"]
+    added: Int[Array, "batch"]
     accepted: Int[Array, "batch"]
     drafted: Int[Array, "batch drafts"]
     status: Int[Array, "batch"]
@@ -47,7 +47,7 @@ def step(target: Transformer, drafter: Drafter, state: State) -> tuple[State, In
     # Draft.
     context = _context(state)
     draft, draft_pools = drafter.propose(target, draft_cache.pools, requests.carry, context)
-    draft = draft.checked(target.config.vocab_size)
+    draft = draft.checked(target.config.vocab_size, depth)
 
     # Verify: the anchor and the drafts, in one pass of the target.
     rows = jnp.concatenate([context.anchor[:, None], draft.tokens], axis=1)
@@ -56,19 +56,19 @@ def step(target: Transformer, drafter: Drafter, state: State) -> tuple[State, In
     verdict = verify(logits, draft, requests.settings, requests.tokens, lengths, depth)
 
     # Commit. Rejected entries stay where they are, beyond the length.
-    requests, emitted = commit(requests, verdict, live)
+    requests, added = commit(requests, verdict, live)
     slots, features = jnp.arange(depth + 1), out.features
     if draft.parents is not None:
-        pools = write_path(pools, verdict.path, cache.view(lengths, emitted, slots))
+        pools = write_path(pools, verdict.path, cache.view(lengths, added, slots))
         features = tuple(jnp.take_along_axis(x, verdict.path[..., None], 1) for x in features)
 
     # Draft-extend: the drafter trades its guessed states for the target's true ones.
     kept = Committed(
-        view=draft_cache.view(lengths, emitted, slots),
+        view=draft_cache.view(lengths, added, slots),
         tokens=jnp.take_along_axis(rows, verdict.path, axis=1),
         next_tokens=verdict.tokens,
         features=features,
-        last=jnp.maximum(emitted - 1, 0),
+        last=jnp.maximum(added - 1, 0),
     )
     carry, draft_pools = drafter.extend(target, without_staged(draft_pools), kept)
 
@@ -77,7 +77,7 @@ def step(target: Transformer, drafter: Drafter, state: State) -> tuple[State, In
         cache=cache.replace(pools=pools),
         draft_cache=draft_cache.replace(pools=draft_pools),
     )
-    return state, report(verdict, emitted, draft, requests)
+    return state, report(verdict, added, draft, requests)
 
 
 def decode(
@@ -85,7 +85,8 @@ def decode(
 ) -> tuple[State, Info]:
     """Runs `rounds` rounds in one device loop, or fewer if every request ends.
 
-    The `Info` has a leading axis of rounds; those that did not run emitted nothing.
+    Meant for `jax.jit`, with `rounds` static. The `Info` has a leading axis of rounds; those that
+    did not run added nothing.
     """
 
     @jax.jit  # so that it is traced once, for its shapes and for the loop
@@ -103,7 +104,10 @@ def decode(
 
     shapes = one_round.eval_shape(target, drafter, state)[1]
     log = jax.tree.map(lambda x: jnp.zeros((rounds, *x.shape), x.dtype), shapes)
-    return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state, log))[1:]
+    log = log._replace(drafted=log.drafted - 1)
+    done, state, log = jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state, log))
+    ran = jnp.arange(rounds)[:, None] < done
+    return state, log._replace(status=jnp.where(ran, log.status, state.requests.status))
 
 
 def commit(
@@ -117,28 +121,26 @@ def commit(
 
     stop = first((verdict.tokens[..., None] == settings.stop_ids[:, None]).any(axis=-1))
     fault, room = first(~verdict.sound), settings.max_length - requests.lengths - 1
-    emitted = live * jnp.stack([verdict.accepted + 1, stop + 1, fault, room]).min(axis=0)
+    added = live * jnp.stack([verdict.accepted + 1, stop + 1, fault, room]).min(axis=0)
     status = jnp.select(
-        [~live, stop < emitted, emitted == room, emitted == fault],
+        [~live, stop < added, added == room, added == fault],
         [requests.status, Status.STOP, Status.LENGTH, Status.ERROR],
         Status.RUNNING,
     ).astype(jnp.int32)
 
-    places = jnp.where(slots < emitted[:, None], requests.lengths[:, None] + 1 + slots, NOWHERE)
+    places = jnp.where(slots < added[:, None], requests.lengths[:, None] + 1 + slots, NOWHERE)
     batch = jnp.arange(len(live))[:, None]
     tokens = requests.tokens.at[batch, places].set(verdict.tokens, mode="drop")
-    return requests.replace(
-        tokens=tokens, lengths=requests.lengths + emitted, status=status
-    ), emitted
+    return requests.replace(tokens=tokens, lengths=requests.lengths + added, status=status), added
 
 
-def report(verdict: Verdict, emitted: Array, draft: Draft, requests: Requests) -> Info:
+def report(verdict: Verdict, added: Array, draft: Draft, requests: Requests) -> Info:
     accepted, drafted = (
-        jnp.minimum(verdict.accepted, emitted),
+        jnp.minimum(verdict.accepted, added),
         jnp.where(draft.valid, draft.tokens, -1),
     )
     return Info(
-        verdict.tokens, verdict.logprobs, emitted, accepted, drafted, requests.status, draft.logits
+        verdict.tokens, verdict.logprobs, added, accepted, drafted, requests.status, draft.logits
     )
 
 

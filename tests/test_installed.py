@@ -46,4 +46,4 @@ def test_the_readmes_python_runs(capsys):
 def test_the_api_pages_python_runs():
     scope = {}
     exec(blocks("docs/api.md", "python")[0], scope)
-    assert (scope["info"].emitted >= 1).all()
+    assert (scope["info"].added >= 1).all()

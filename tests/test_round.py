@@ -97,7 +97,7 @@ class TestRoundUnderVariants(chex.TestCase):
         state = specdec.init(target, drafter, prompts, draft_tokens=2, layout=PAGES)
         after, info = self.variant(specdec.step)(target, drafter, state)
         chex.assert_trees_all_equal_shapes_and_dtypes(after, state)
-        wanted = [greedy(target, p, 1 + int(n)) for p, n in zip(prompts, info.emitted, strict=True)]
+        wanted = [greedy(target, p, 1 + int(n)) for p, n in zip(prompts, info.added, strict=True)]
         assert outputs(after) == wanted
 
 
@@ -108,9 +108,24 @@ def test_the_device_loop_equals_single_rounds_and_stops_early():
     looped, log = decode(target, drafter, state, 12)
     for index in range(12):
         state, info = step(target, drafter, state)
-        np.testing.assert_array_equal(log.emitted[index], info.emitted)
+        np.testing.assert_array_equal(log.added[index], info.added)
     assert outputs(looped) == outputs(state) == [greedy(target, p, 9) for p in prompts]
-    assert log.status[-1].tolist() == [Status.IDLE] * 2  # that round never ran
+    assert log.status[-1].tolist() == [Status.LENGTH] * 2
+    assert (log.drafted[-1] == -1).all()  # that round never ran
+
+
+@pytest.mark.parametrize(
+    ("drafter", "prompts", "cause"),
+    [
+        (pair("eagle", vocab_size=9)[1], [[1]], "another target"),
+        (None, [[1]], "expected a Drafter"),
+        (specdec.Plain(), [1, 2], "list of token ids"),
+        (specdec.Plain(), jnp.array([[67]]), "outside the vocabulary"),
+    ],
+)
+def test_init_refuses_bad_input(drafter, prompts, cause):
+    with pytest.raises(specdec.SpecdecError, match=cause):
+        specdec.init(pair("eagle")[0], drafter, prompts)
 
 
 def test_padded_rows_write_nothing():
@@ -121,7 +136,7 @@ def test_padded_rows_write_nothing():
     part = state.take(jnp.array([0, 9, 1, 9, 9, 2, 9, 9]))
     part = part.replace(draft_cache=part.draft_cache.replace(page_table=part.cache.page_table))
     after, info = step(target, drafter, part)
-    assert (info.emitted > 0).tolist() == [1, 0, 1, 0, 0, 1, 0, 0]
+    assert (info.added > 0).tolist() == [1, 0, 1, 0, 0, 1, 0, 0]
 
     allowed = np.zeros(state.cache.pools[0]["keys"].shape[:2], bool)
     for table, length in zip(state.cache.page_table, (5, 16, 17), strict=True):

@@ -1,10 +1,13 @@
 """The checks that users get pass a sound drafter, and catch the faults that they are for."""
 
 import importlib
+import re
+from pathlib import Path
 
 import jax
 import pytest
 
+import specdec
 from specdec.drafters.eagle import Eagle
 from specdec.testing import assert_lossless, check_drafter, tiny_drafter, tiny_target
 from specdec.testing.tiny import randomized
@@ -26,8 +29,30 @@ class Shortsighted(Eagle):
     lookahead = 0
 
 
-def test_a_sound_drafter_passes():
-    check_drafter(TARGET, SOUND, draft_tokens=2)
+class Boastful(Eagle):
+    """Takes the likeliest token, and reports it as a draw."""
+
+    def choose(self, context, logits, index):
+        return logits.argmax(axis=-1), super().choose(context, logits, index)[1]
+
+
+def test_a_drafter_written_from_the_manual_passes():
+    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+    (source,) = re.findall(r"```python\n(class Recall.*?)```", page, re.DOTALL)
+    exec(source, scope := {"specdec": specdec, "jnp": jax.numpy})
+    check_drafter(TARGET, scope["Recall"](TARGET), draft_tokens=2)
+
+
+def test_drafts_that_do_not_follow_their_logits_are_caught():
+    drafter = randomized(lambda rngs: Boastful(SOUND.config, rngs=rngs))
+    with pytest.raises(AssertionError, match="biases the output"):
+        check_drafter(TARGET, drafter, draft_tokens=2)
+
+
+def test_a_target_that_gives_only_nan_is_not_lossless():
+    spoiled = jax.tree.map(lambda x: x * float("nan"), TARGET)
+    with pytest.raises(AssertionError, match="NaN"):
+        assert_lossless(engine_for(spoiled, None), prompts_of(5, vocab=7))
 
 
 @pytest.mark.slow

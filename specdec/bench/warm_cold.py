@@ -9,6 +9,7 @@ from specdec.engine.intake import Prompt
 from specdec.engine.result import sound
 from specdec.metrics import acceptance_length
 from specdec.params import SamplingParams
+from specdec.state import round_reach
 
 _ARMS: dict[str, dict[str, object]] = {
     "shared": {"draft_cache": "shared", "prefix_cache": True},
@@ -42,7 +43,7 @@ def probe(
     ids = engine.encode(prompts or long_prompts(engine.tokenizer, count, length), params)
     # Room for every request at once, so that nothing is evicted between the passes.
     page = engine.options.layout.page_tokens
-    reach = engine.drafter.reach(engine.draft_tokens)
+    reach = round_reach(engine.drafter, engine.draft_tokens)
     pages = sum((len(prompt) + params.max_new_tokens + reach) // page + 1 for prompt in ids)
 
     arms = []

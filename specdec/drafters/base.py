@@ -4,7 +4,7 @@ A drafter absorbs committed tokens (`extend`) and guesses the next ones (`propos
 cache only through views, so batching, paging, sharding and prefix reuse are not its concern.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specdec.errors import SpecdecError
 from specdec.models.transformer import FINAL, Transformer
-from specdec.models.view import LayerSpec, Pools, View
+from specdec.models.view import Entry, LayerSpec, Pools, View
 from specdec.sampling import choose_draft
 from specdec.settings import Settings
 
@@ -68,10 +68,17 @@ class Draft(struct.PyTreeNode):
             reach = (reach[..., None] & reach[:, None]).any(axis=2)
         return reach
 
-    def checked(self, vocab_size: int) -> "Draft":
-        """Also marks as invalid any id outside the vocabulary, and whatever follows a bad draft."""
+    def checked(self, vocab_size: int, depth: int) -> "Draft":
+        """Also marks as invalid an id outside the vocabulary, a node too deep, and what follows."""
+        if self.parents is None and self.tokens.shape[1] != depth:
+            raise SpecdecError(
+                f"the drafter gave a chain of {self.tokens.shape[1]}, but draft_tokens is {depth}; "
+                "pad a short one with drafts that are not valid"
+            )
         tokens = self.tokens.astype(jnp.int32)
         good = self.valid & (tokens >= 0) & (tokens < vocab_size)
+        if self.parents is not None:
+            good &= self.ancestry()[:, 1:, 1:].sum(axis=-1) <= depth
         valid = (good[:, None] | ~self.ancestry()[:, 1:, 1:]).all(axis=-1)
         return self.replace(tokens=jnp.where(good, tokens, 0), valid=valid)
 
@@ -150,11 +157,18 @@ class Drafter(nnx.Module):
     default_draft_tokens: int | None = None
     """None leaves it to the device."""
     max_draft_tokens: int | None = None
+    _cache_layers: tuple[tuple[tuple[str, Entry], ...], ...] = ()
+
+    def __init__(self, cache_spec: Sequence[Mapping[str, tuple[int, int]]] = ()):
+        """`cache_spec` gives, for each cache layer, the `(heads, width)` of its entries by name."""
+        self._cache_layers = tuple(
+            tuple((name, Entry(*size)) for name, size in layer.items()) for layer in cache_spec
+        )
 
     @property
     def cache_spec(self) -> tuple[LayerSpec, ...]:
         """The cache layers that this drafter needs."""
-        return ()
+        return tuple(map(dict, self._cache_layers))
 
     def check(self, target: Transformer) -> None:
         """Refuses a target that this drafter was not made for."""

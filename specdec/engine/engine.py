@@ -17,10 +17,11 @@ from specdec.engine.result import Result
 from specdec.engine.runner import Runner
 from specdec.engine.sizes import Sizes
 from specdec.engine.text import Tokenizer
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, whole_number
 from specdec.models.transformer import Transformer
 from specdec.params import SamplingParams
 from specdec.progress import with_bar
+from specdec.state import check_models
 
 _PROGRESS_FROM = 16
 
@@ -79,7 +80,7 @@ class Engine:
         **options: Any,
     ):
         drafter = Plain() if drafter is None else drafter
-        drafter.check(target)
+        check_models(target, drafter)
         wrapped = tokenizer is None or isinstance(tokenizer, Tokenizer)
         self.tokenizer: Tokenizer | None = tokenizer if wrapped else Tokenizer(tokenizer)
         self.options = Options(**options)
@@ -136,8 +137,11 @@ class Engine:
 
     def replace(self, **changes: Any) -> Self:
         """A new engine on the same weights, with another `drafter` or other options."""
-        settings = {"drafter": self.drafter} | vars(self.options) | changes
-        return type(self)(self.target, tokenizer=self.tokenizer, **settings)
+        kept: dict[str, Any] = {"drafter": self.drafter, "tokenizer": self.tokenizer}
+        engine = type(self)(self.target, **kept | vars(self.options) | changes)
+        # The first note is the target's.
+        engine.notes = self.notes[:1] if "drafter" in changes else list(self.notes)
+        return engine
 
     def report(self) -> str:
         """What was loaded, borrowed, tapped and chosen."""
@@ -150,7 +154,7 @@ class Engine:
 
     def encode(self, prompts: Sequence[Prompt], params: Params = None) -> list[list[int]]:
         """The token ids that `generate` would run, after all its checks. Compiles nothing."""
-        return [request.tokens for request in self._intake.requests(as_batch(prompts), params, {})]
+        return self._intake.encode(as_batch(prompts), params)
 
     def generate(
         self,
@@ -186,6 +190,8 @@ class Engine:
         self, prompt: Prompt, params: SamplingParams | None = None, **settings: Any
     ) -> Iterator[str]:
         """Yields one prompt's text as it comes. Leaving early cancels the request."""
+        if self.tokenizer is None:
+            raise SpecdecError(f"there is no text to stream, as {self._intake.no_tokenizer}")
         (request,) = self._intake.requests([prompt], params, settings)
 
         def pieces() -> Iterator[str]:
@@ -208,8 +214,7 @@ class Engine:
         """Processes a prompt and draws its first token, for another engine to decode from."""
         if isinstance(prompt, Handoff):
             raise SpecdecError("a hand-off is prefilled already")
-        (request,) = self._intake.requests([prompt], params, settings)
-        request.prefill_only = True
+        (request,) = self._intake.requests([prompt], params, settings, prefill_only=True)
         self._start(request).result()
         assert request.handoff is not None
         return request.handoff
@@ -221,15 +226,13 @@ class Engine:
 
         The prefix cache is emptied, and unfinished requests go on under the new weights.
         """
-        self._loop.drain()
-        self._runner.swap(
-            self.target if target is None else target, self.drafter if drafter is None else drafter
-        )
-        self._loop.invalidate()
+        target = self.target if target is None else target
+        drafter = self.drafter if drafter is None else drafter
+        self._loop.swap(self._runner.conformed(target, drafter))
 
     def warm_up(self, requests: int | None = None) -> None:
-        """Compiles now all that batches of up to `requests` need; by default, a full batch."""
-        self._runner.warm_up(self._loop.scheduler.tables, requests or self.options.batch_size)
+        """Compiles prefill and decoding now, for batches of up to `requests`, or a full one."""
+        self._loop.warm_up(whole_number("requests", requests or self.options.batch_size))
 
     def _start(self, request: Request) -> Job:
         if request.finish_reason is None:

@@ -33,9 +33,25 @@ class Intake:
         self._config = runner.weights.models[0].config
         self._seeds = random.Random(runner.options.seed)
 
+    def encode(self, prompts: Sequence[Prompt], params: Params) -> list[list[int]]:
+        """Makes every check, and uses up no seed."""
+        state = self._seeds.getstate()
+        try:
+            return [request.tokens for request in self.requests(prompts, params, {})]
+        finally:
+            self._seeds.setstate(state)
+
     def requests(
-        self, prompts: Sequence[Prompt], params: Params, settings: dict[str, Any]
+        self,
+        prompts: Sequence[Prompt],
+        params: Params,
+        settings: dict[str, Any],
+        *,
+        prefill_only: bool = False,
     ) -> list[Request]:
+        for one in params if isinstance(params, Sequence) else [params or SamplingParams()]:
+            if not isinstance(one, SamplingParams):
+                raise SpecdecError(f"params must be SamplingParams, or one each, got {one!r:.40}")
         if (params or settings) and any(isinstance(prompt, Handoff) for prompt in prompts):
             raise SpecdecError("a hand-off carries its own settings: give them to `prefill`")
         if isinstance(params, Sequence) and len(params) != len(prompts):
@@ -51,7 +67,7 @@ class Intake:
         for index, prompt in enumerate(prompts):
             with _naming(index, len(prompts)):
                 handoff = prompt if isinstance(prompt, Handoff) else None
-                requests.append(self._request(ids[index], each[index], handoff))
+                requests.append(self._request(ids[index], each[index], handoff, prefill_only))
         return requests
 
     def _encode(self, prompt: Any) -> list[int]:
@@ -79,7 +95,9 @@ class Intake:
             if found is None or found.shape[1] != width:
                 raise SpecdecError(f"the hand-off lacks this engine's entry {name}, {width} wide")
 
-    def _request(self, ids: list[int], params: SamplingParams, handoff: Handoff | None) -> Request:
+    def _request(
+        self, ids: list[int], params: SamplingParams, handoff: Handoff | None, prefill_only: bool
+    ) -> Request:
         params = handoff.params if handoff else params
         if params.seed is None:
             params = dataclasses.replace(params, seed=self._seeds.getrandbits(63))
@@ -87,8 +105,11 @@ class Intake:
             raise SpecdecError(f"stop strings cannot be used, as {self.no_tokenizer}")
         sizes = self._runner.sizes
         settings = Settings.of(ids, params, self._config, sizes.max_length)
-        request = Request(ids, params, settings, self._tokenizer, handoff)
-        if (pages := sizes.pages_for(request.max_length - 1)) > sizes.pages:
+        request = Request(
+            ids, params, settings, self._tokenizer, sizes.draft_tokens, handoff, prefill_only
+        )
+        longest = len(ids) if prefill_only else request.max_length - 1
+        if (pages := sizes.pages_for(longest)) > sizes.pages:
             raise SpecdecError(
                 f"the request can never fit: it needs {pages} pages of {sizes.page_tokens} tokens, "
                 f"and the pool has {sizes.pages}; raise memory_budget or lower max_new_tokens"
@@ -102,6 +123,8 @@ class Intake:
 
 def _is_prompt(x: Any) -> bool:
     """As against one token id or one message, the parts of a prompt."""
+    if isinstance(x, bytes):
+        return False
     return isinstance(x, Sequence | Handoff) or getattr(x, "ndim", 0) > 0
 
 

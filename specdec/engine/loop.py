@@ -1,10 +1,13 @@
 """The host's loop: plan calls, send them, and read results back while later calls run."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import jax
 
 from specdec.engine.handoff import Handoff
+from specdec.engine.programs import Weights
 from specdec.engine.request import Request
 from specdec.engine.runner import Call, Runner
 from specdec.engine.scheduler import Scheduler, Seat
@@ -18,36 +21,57 @@ class Loop:
         self.unfinished: dict[Request, None] = {}
         self._calls: deque[Call] = deque()
 
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """An interrupt can land between any two lines, so nothing half done is trusted."""
+        try:
+            yield
+        except BaseException:
+            for request in self.unfinished:
+                request.finish_reason = request.finish_reason or "cancelled"
+            self.unfinished.clear()
+            self._calls.clear()
+            self.scheduler = Scheduler(self.runner.sizes, self.runner.options.prefix_cache)
+            self.runner.recover()
+            raise
+
     def add(self, request: Request) -> None:
-        self.unfinished[request] = None
-        self.scheduler.add(request)
+        if request.handoff and request.handoff.model != self.runner.identity:
+            request.handoff = None  # the weights have changed since it was checked
+        with self.guarded():
+            self.unfinished[request] = None
+            self.scheduler.add(request)
 
     def end(self, request: Request) -> None:
         """Frees all that a request holds. If it has not finished, it is cancelled."""
-        request.finish_reason = request.finish_reason or "cancelled"
-        self.scheduler.remove(request)
-        self.unfinished.pop(request, None)
+        with self.guarded():
+            request.finish_reason = request.finish_reason or "cancelled"
+            self.scheduler.remove(request)
+            self.unfinished.pop(request, None)
 
     def step(self) -> None:
-        try:
+        with self.guarded():
             self._step()
-        except BaseException:
-            self._start_over()
-            raise
 
     def drain(self, keep: int = 0) -> None:
         """Reads back all but the last `keep` calls."""
         while len(self._calls) > keep:
             self._read(self._calls.popleft())
 
-    def invalidate(self) -> None:
+    def swap(self, weights: Weights) -> None:
         """Drops every cached entry, as new weights demand. Requests resume from their tokens."""
-        self.drain()
-        for request in reversed(list(self.scheduler.seats)):
-            self.scheduler.preempt(request)
-        for request in self.unfinished:
-            request.handoff = None
-        self.scheduler.forget_prefixes()
+        with self.guarded():
+            self.drain()
+            self.runner.hold(weights)
+            for request in reversed(list(self.scheduler.seats)):
+                self.scheduler.preempt(request)
+            for request in self.unfinished:
+                request.handoff = None
+            self.scheduler.forget_prefixes()
+
+    def warm_up(self, demand: int) -> None:
+        with self.guarded():
+            self.runner.warm_up(self.scheduler.tables, demand)
 
     def _step(self) -> None:
         scheduler, runner = self.scheduler, self.runner
@@ -82,8 +106,8 @@ class Loop:
         for row, seat in seats.items():
             request, rounds = seat.request, zip(*(x[row] for x in by_request), strict=True)
             seat.rounds -= call.rounds
-            for index, (tokens, logprobs, emitted, accepted, drafted, status) in enumerate(rounds):
-                added = request.append(tokens[:emitted], logprobs[:emitted], status)
+            for index, (tokens, logprobs, count, accepted, drafted, status) in enumerate(rounds):
+                added = request.append(tokens[:count], logprobs[:count], status)
                 if call.rounds and added:
                     kept = None if logits is None else logits[index, row].copy()
                     request.record(added, drafted, accepted, kept)
@@ -111,12 +135,3 @@ class Loop:
             )
         if request.finish_reason or request.prefill_only:
             self.end(request)
-
-    def _start_over(self) -> None:
-        """An interrupt can land between any two lines, so nothing half done is trusted."""
-        for request in self.unfinished:
-            request.finish_reason = request.finish_reason or "cancelled"
-        self.unfinished.clear()
-        self._calls.clear()
-        self.scheduler = Scheduler(self.runner.sizes, self.runner.options.prefix_cache)
-        self.runner.recover()

@@ -7,7 +7,7 @@ import jax
 from jax.sharding import Mesh
 
 from pallas_kernels import Implementation
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, whole_number
 from specdec.parallel.layout import Layout
 
 DRAFT_CACHES = ("shared", "separate", "separate-blind")
@@ -50,11 +50,9 @@ class Options:
             "rounds_per_call",
         )
         for name in required + optional:
-            value = getattr(self, name)
-            if not (
-                (isinstance(value, int) and value >= 1) or (value is None and name in optional)
-            ):
-                raise SpecdecError(f"{name} must be a whole number, at least 1, got {value!r}")
+            if name in required or getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+        object.__setattr__(self, "seed", whole_number("seed", self.seed, least=None))
         if self.draft_cache not in (None, *DRAFT_CACHES):
             raise SpecdecError(
                 f"draft_cache must be one of {DRAFT_CACHES}, got {self.draft_cache!r}"

@@ -116,7 +116,7 @@ def adopt(
     return state.put(slots, part.replace(requests=requests, cache=cache, draft_cache=draft_cache))
 
 
-def erase_draft_pages(state: State, pages: Int[Array, "pages"]) -> State:
+def erase_pages(state: State, pages: Int[Array, "pages"]) -> State:
     """Zeroes pages of the drafter's pool, for the ablation in which it starts blind."""
     pools = jax.tree.map(lambda x: x.at[pages].set(0, mode="drop"), state.draft_cache.pools)
     return state.replace(draft_cache=state.draft_cache.replace(pools=pools))

@@ -35,6 +35,7 @@ class Request:
     params: SamplingParams
     settings: Settings
     tokenizer: Tokenizer | None
+    draft_tokens: int
     handoff: Handoff | None = None
     prefill_only: bool = False
     output: list[int] = field(default_factory=list)
@@ -98,4 +99,5 @@ class Request:
             trace=self.trace,
             error=_NAN if self.finish_reason == "error" else None,
             _tokenizer=self.tokenizer,
+            _draft_tokens=self.draft_tokens,
         )

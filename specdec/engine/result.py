@@ -35,6 +35,7 @@ class Result:
     trace: list[Round] = field(repr=False)
     error: str | None = None
     _tokenizer: Tokenizer | None = field(default=None, repr=False, compare=False)
+    _draft_tokens: int = field(repr=False, compare=False)
 
     @property
     def acceptance_length(self) -> float:
@@ -45,7 +46,8 @@ class Result:
         """For each token: "first", "drafted", "corrected" (a draft was wrong) or "bonus"."""
         origins = ["first"] * min(len(self.token_ids), 1)
         for one in self.trace:
-            own = "corrected" if one.accepted < len(one.drafted) else "bonus"
+            deepest = min(len(one.drafted), self._draft_tokens)  # a tree has more drafts than depth
+            own = "corrected" if one.accepted < deepest else "bonus"
             origins += ["drafted"] * one.accepted + [own] * (one.added - one.accepted)
         return origins
 

@@ -1,11 +1,12 @@
 """The engine's one door to the device: it owns the state, and sends the scheduler's plans to it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 from jax.sharding import make_single_device_sharding
@@ -53,11 +54,11 @@ class Call(NamedTuple):
 class Runner:
     def __init__(self, target: Transformer, drafter: Drafter, options: Options, sizes: Sizes):
         self.options, self.sizes, self.layout = options, sizes, options.layout
-        home = next(iter(target.head.devices()))
+        home = next(iter(jnp.asarray(target.norm.weight[...]).devices()))
         self._everywhere = self.layout.sharding(P()) or make_single_device_sharding(home)
         self._blank = Settings.of([0], SamplingParams(), target.config, max_length=2)
         self._widths: set[int] = set()
-        self._hold(target, drafter)
+        self.hold(programs.Weights.of(target, drafter))
         self.state = self._allocate()
 
         # Outputs keep the inputs' shardings, or the second call would compile again.
@@ -66,21 +67,31 @@ class Runner:
         tuning = None if home.platform == "tpu" else GPU_OPTIONS  # a CPU checks and ignores them
         outputs = state, self._everywhere
         reporting = partial(updating, out_shardings=outputs, compiler_options=tuning)
-        self._admit = updating(programs.admit, out_shardings=self._everywhere)
-        self._prefill = reporting(programs.prefill_chunk, static_argnums=4)
-        self._decode = reporting(programs.decode_slots, static_argnums=(4, 5))
-        self._adopt = updating(programs.adopt, out_shardings=state)
-        self._export = jax.jit(programs.export, static_argnums=3, out_shardings=self._everywhere)
-        self._erase = jax.jit(programs.erase_draft_pages, donate_argnums=0, out_shardings=state)
+        own = _own_copies(_outline((self.weights, self.state)))
+        self._admit = updating(own(programs.admit), out_shardings=self._everywhere)
+        self._prefill = reporting(own(programs.prefill_chunk), static_argnums=4)
+        self._decode = reporting(own(programs.decode_slots), static_argnums=(4, 5))
+        self._adopt = updating(own(programs.adopt), out_shardings=state)
+        self._export = jax.jit(own(programs.export), static_argnums=3, out_shardings=outputs[1])
+        self._erase = jax.jit(own(programs.erase_pages), donate_argnums=0, out_shardings=state)
 
-    def swap(self, target: Transformer, drafter: Drafter) -> None:
-        new, old = programs.Weights.of(target, drafter), self.given
-        shapes = [[x.shape for x in weights.leaves] for weights in (new, old)]
-        if new.structure != old.structure or shapes[0] != shapes[1]:
-            raise SpecdecError("new weights must come in a model with the same configuration")
-        leaves = [a.astype(b.dtype) for a, b in zip(new.leaves, old.leaves, strict=True)]
-        self._hold(*old.replace(leaves=leaves).models)
+    def conformed(self, target: Transformer, drafter: Drafter) -> programs.Weights:
+        """New weights in the types of the present ones, if they can take their place."""
+        for new, old in zip((target, drafter), self.given.models, strict=True):
+            if _outline(new) != _outline(old):
+                raise SpecdecError(
+                    f"new weights must come in a {type(old).__name__} with the same configuration "
+                    f"as the engine's, and this {type(new).__name__} differs"
+                )
+        pairs = zip(jax.tree.leaves((target, drafter)), self.given.leaves, strict=True)
+        return self.given.replace(leaves=[new.astype(old.dtype) for new, old in pairs])
+
+    def hold(self, weights: programs.Weights) -> None:
+        given = self._placed(*weights.models)
+        target, drafter = given.models
+        prepared = self._placed(target, drafter.prepared(target))
         self.__dict__.pop("identity", None)
+        self.given, self.weights = given, prepared
 
     def recover(self) -> None:
         """A call that was interrupted may have consumed the state without returning the next."""
@@ -92,7 +103,7 @@ class Runner:
     def identity(self) -> str:
         """Names the models and their weights, whatever the mesh."""
         target, drafter = self.given.models
-        digest = fingerprint(self.given.leaves)
+        digest = fingerprint(target, drafter)
         return f"{target.config.family}/{target.dtype}/taps{list(drafter.taps)}/{digest}"
 
     @property
@@ -210,11 +221,6 @@ class Runner:
     def _alone(self, seat: Seat) -> np.ndarray:
         return np.where(np.arange(self.sizes.shards) == seat.shard, seat.slot, NOWHERE).astype("i4")
 
-    def _hold(self, target: Transformer, drafter: Drafter) -> None:
-        self.given = self._placed(target, drafter)
-        target, drafter = self.given.models
-        self.weights = self._placed(target, drafter.prepared(target))
-
     def _placed(self, target: Transformer, drafter: Drafter) -> programs.Weights:
         if self.layout.mesh is None:
             return jax.device_put(programs.Weights.of(target, drafter), self._everywhere)
@@ -233,6 +239,21 @@ class Runner:
         if self.layout.mesh is None:
             caches = jax.device_put(caches, self._everywhere)
         return State(requests, caches[0], caches[1], sizes.draft_tokens, self.options.microbatches)
+
+
+def _outline(tree: Any) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple(map(np.shape, leaves))
+
+
+@lru_cache(maxsize=8)
+def _own_copies(outline: Hashable) -> Callable[[Callable], Callable]:
+    """Gives engines of one outline their own copy of each function to compile.
+
+    JAX keeps a function's programs for as long as the function lives, and a sweep over many engines
+    would use up the process's memory maps. A copy lives while it is recent or an engine has it.
+    """
+    return cache(partial)
 
 
 def _sent(seats: dict[int, Seat], rounds: int, info: Info) -> Call:

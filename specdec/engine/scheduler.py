@@ -127,6 +127,8 @@ class Scheduler:
 
     def _pages_needed(self, request: Request, rounds_sent: int) -> int:
         """Enough for the next call's last round, should every draft before it be accepted."""
+        if request.prefill_only:
+            return self.sizes.pages_for(request.length)
         ahead = (rounds_sent + self.sizes.rounds - 1) * (self.sizes.draft_tokens + 1)
         return self.sizes.pages_for(min(request.length + ahead, request.max_length - 1))
 

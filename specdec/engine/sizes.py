@@ -16,7 +16,7 @@ from specdec.models.transformer import Transformer
 from specdec.params import SamplingParams
 from specdec.prefill import piece_width
 from specdec.settings import Settings
-from specdec.state import resolve_draft_tokens
+from specdec.state import resolve_draft_tokens, round_reach
 
 _CPU_BUDGET = 1 << 30
 
@@ -69,7 +69,7 @@ class Sizes:
             raise SpecdecError("this model sets supports_shared_draft_layers = False")
 
         draft_tokens = resolve_draft_tokens(drafter, options.draft_tokens)
-        reach = drafter.reach(draft_tokens)
+        reach = round_reach(drafter, draft_tokens)
         table_width = -(-(max_length + reach) // layout.page_tokens)
         slots = options.batch_size // layout.size("dp")
         piece = piece_width(min(64, options.chunk_tokens), layout)

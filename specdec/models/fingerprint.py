@@ -1,5 +1,6 @@
-"""A short name for a model's weights. Hand-offs and training runs store it, so it cannot change."""
+"""A short name for a model. Hand-offs and training runs store it, so it must never change."""
 
+import dataclasses
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -9,16 +10,43 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, UInt32
 
+from specdec.models.transformer import Transformer
 
-def fingerprint(models: Any) -> str:
-    """Of every weight's shape and bits, whatever the mesh. No weight leaves its device."""
+_ODD = np.uint32(2_654_435_761)
+"""2³² over the golden ratio: multiplying by it spreads low bits upwards."""
+
+
+def fingerprint(*models: Any) -> str:
+    """Of every weight's shape and bits, and of a target's layer settings, whatever the mesh."""
     weights = jax.tree.leaves(models)
-    shapes = str([x.shape for x in weights]).encode()
-    return hashlib.sha256(shapes + np.asarray(_sums(weights), "<u4").tobytes()).hexdigest()[:16]
+    settings = [_stated(model.config.layers) for model in models if isinstance(model, Transformer)]
+    text = repr((settings, [np.shape(x) for x in weights])).encode()
+    return hashlib.sha256(text + np.asarray(_sums(weights), "<u4").tobytes()).hexdigest()[:16]
+
+
+def _stated(config: Any) -> Any:
+    """Leaves out defaults, so that a setting added later renames no model."""
+    if dataclasses.is_dataclass(config):
+        values = ((field, getattr(config, field.name)) for field in dataclasses.fields(config))
+        return sorted((field.name, _stated(x)) for field, x in values if x != field.default)
+    if isinstance(config, tuple):
+        return list(map(_stated, config))
+    return float(config) if isinstance(config, int | float) else config
 
 
 @jax.jit
 def _sums(weights: Sequence[Array]) -> UInt32[Array, "weights"]:
-    """Being of integers, they are the same in any order of summation."""
-    bits = (jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}") for x in weights)
-    return jnp.stack([x.sum(dtype=jnp.uint32) for x in bits])
+    return jnp.stack([_sum(x) for x in weights])
+
+
+def _sum(weight: Array) -> UInt32[Array, ""]:
+    """Integers sum alike in any order. Each is first mixed with its place, so that moves show."""
+    if jnp.issubdtype(weight.dtype, jax.dtypes.prng_key):
+        weight = jax.random.key_data(weight)
+    if jnp.issubdtype(weight.dtype, jnp.floating):
+        weight = jax.lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}")
+    mixed = weight.astype(jnp.uint32)
+    for axis in range(weight.ndim):
+        mixed = (mixed + jax.lax.broadcasted_iota("uint32", weight.shape, axis)) * _ODD
+        mixed ^= mixed >> 15
+    return mixed.sum(dtype=jnp.uint32)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, whole_number
 
 AXES = ("dp", "cp", "tp")
 """A mesh splits requests, positions and weights."""
@@ -20,9 +20,8 @@ def make_mesh(
     *, dp: int = 1, cp: int = 1, tp: int = 1, devices: Sequence[jax.Device] | None = None
 ) -> Mesh:
     """A mesh of the first `dp * cp * tp` devices, for data, context and tensor parallelism."""
-    shape, devices = (dp, cp, tp), jax.devices() if devices is None else devices
-    if min(shape) < 1:
-        raise SpecdecError(f"dp, cp and tp must be at least 1, got {shape}")
+    shape = list(map(whole_number, AXES, (dp, cp, tp)))
+    devices = jax.devices() if devices is None else devices
     if (count := math.prod(shape)) > len(devices):
         raise SpecdecError(f"dp × cp × tp needs {count} devices, but there are {len(devices)}")
     return Mesh(np.array(devices[:count]).reshape(shape), AXES)
@@ -30,6 +29,8 @@ def make_mesh(
 
 def _with_all_axes(mesh: Mesh) -> Mesh:
     """A caller's mesh may omit axes, order them otherwise, or mark them explicit."""
+    if not isinstance(mesh, Mesh):
+        raise SpecdecError(f"mesh must be a Mesh, such as make_mesh gives, got {mesh!r}")
     if unknown := set(mesh.axis_names) - set(AXES):
         raise SpecdecError(f"mesh axes must be among {AXES}, got {sorted(unknown)}")
     order = [mesh.axis_names.index(axis) for axis in AXES if axis in mesh.axis_names]

@@ -12,8 +12,11 @@ from specdec.engine import Engine, Result
 from specdec.engine.intake import Prompt
 from specdec.models.transformer import Transformer
 from specdec.parallel.layout import make_mesh
+from specdec.params import SamplingParams
 from specdec.state import resolve_draft_tokens
 from specdec.testing.reference import reference_draft, reference_logits
+
+_DRAWS = 400
 
 
 def assert_lossless(engine: Engine, prompts: Sequence[Prompt], max_new_tokens: int = 32) -> None:
@@ -25,6 +28,7 @@ def assert_lossless(engine: Engine, prompts: Sequence[Prompt], max_new_tokens: i
     expected = engine.replace(drafter=None).generate(prompts, max_new_tokens=max_new_tokens)
     found = engine.generate(prompts, max_new_tokens=max_new_tokens)
     for index, (plain, result) in enumerate(zip(expected, found, strict=True)):
+        assert not (error := plain.error or result.error), f"prompt {index} failed: {error}"
         for position, (a, b) in enumerate(zip(plain.token_ids, result.token_ids, strict=False)):
             if a != b:
                 before = plain.prompt_token_ids + plain.token_ids[:position]
@@ -66,14 +70,32 @@ def _assert_close(found: Any, expected: Any, atol: float, where: str) -> None:
     np.testing.assert_allclose(found, expected, atol=atol, equal_nan=False, err_msg=where)
 
 
+def _assert_drawn_as_reported(target: Transformer, drafter: Drafter, draft_tokens: int) -> None:
+    """Drafts that follow their logits are, on average, as surprising as those logits' entropy."""
+    excess = variance = 0.0
+    for seed in range(_DRAWS):
+        params = SamplingParams(temperature=0.5, seed=seed)
+        draft = jax.device_get(reference_draft(target, drafter, [0, 1, 0], draft_tokens, params))
+        logits, tokens = draft.logits[draft.valid].astype(float), draft.tokens[draft.valid]
+        ids = np.arange(logits.shape[-1]) if draft.vocab is None else draft.vocab
+        surprise = np.minimum(np.logaddexp.reduce(logits, axis=-1, keepdims=True) - logits, 1e3)
+        entropy = (np.exp(-surprise) * surprise).sum(axis=-1, keepdims=True)
+        excess += (surprise - entropy)[ids == tokens[:, None]].sum()
+        variance += (np.exp(-surprise) * (surprise - entropy) ** 2).sum()
+    assert abs(excess) <= 5 * variance**0.5 + 1e-3, (
+        "sampled drafts do not follow Draft.logits, which biases the output: "
+        "give the logits that Context.choose returned, or None"
+    )
+
+
 def check_drafter(
     target: Transformer, drafter: Drafter, *, draft_tokens: int | None = None, atol: float = 1e-4
 ) -> None:
     """Checks that a chain drafter keeps the protocol. Give it float32 models.
 
-    In order: the shapes of its carry and drafts under jit; lossless output; drafts from the paged
-    cache against cache-free ones; a prefix hit against none; and, if JAX has two devices, context
-    parallelism against one device.
+    In order: the shapes of its carry and drafts under jit; sampled drafts against their logits;
+    lossless output; drafts from the paged cache against cache-free ones; a prefix hit against none;
+    and, if JAX has two devices, context parallelism against one device.
     """
     count, vocab = resolve_draft_tokens(drafter, draft_tokens), target.config.vocab_size
     chex.assert_tree_shape_prefix(drafter.init_carry(target, 3), (3,))
@@ -82,6 +104,7 @@ def check_drafter(
     if draft.logits is not None:
         columns = vocab if draft.vocab is None else len(draft.vocab)
         chex.assert_shape(draft.logits, (1, count, columns))
+        _assert_drawn_as_reported(target, drafter, count)
 
     # The last two share two pages and differ right after them, where a wrong `lookahead` shows.
     text = np.random.default_rng(0).integers(vocab, size=19).tolist()

@@ -51,10 +51,15 @@ def reference_logits(target: Transformer, tokens: Sequence[int]) -> Float[np.nda
 
 
 def reference_draft(
-    target: Transformer, drafter: Drafter, tokens: Sequence[int], draft_tokens: int
+    target: Transformer,
+    drafter: Drafter,
+    tokens: Sequence[int],
+    draft_tokens: int,
+    params: SamplingParams | None = None,
 ) -> Draft:
-    """The greedy chain that follows `tokens`, whose last is the anchor, as a batch of one."""
-    settings = Settings.stack([Settings.of([0], SamplingParams(), target.config, max_length=2)])
+    """The chain that follows `tokens`, whose last is the anchor, as a batch of one."""
+    row = Settings.of([0], params or SamplingParams(), target.config, max_length=2)
+    settings = Settings.stack([row])
     return _draft(target, drafter, _padded(tokens), len(tokens) - 1, settings, draft_tokens)
 
 
@@ -82,4 +87,5 @@ def _draft(
     empty: Pools = tuple({} for _ in drafter.cache_spec)
     carry, pools = drafter.extend(target, empty, committed)
     context = Context(tokens, lengths, draft_tokens, settings, view, no_tree)
-    return drafter.propose(target, pools, carry, context)[0].checked(target.config.vocab_size)
+    draft, _ = drafter.propose(target, pools, carry, context)
+    return draft.checked(target.config.vocab_size, draft_tokens)

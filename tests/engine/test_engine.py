@@ -1,18 +1,19 @@
 """The engine as a whole: seeds, limits, compilation, memory, interrupts and bad input."""
 
+import gc
 import re
 import time
+import weakref
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from specdec import Engine, SamplingParams, SpecdecError, load_drafter, make_mesh, save_drafter
-from specdec.engine.runner import Runner
 from specdec.testing import checks, tiny_drafter, tiny_target
 from tests.helpers import (
     ATOL,
-    assert_no_page_is_held,
     engine_for,
     greedy,
     pair,
@@ -51,6 +52,44 @@ def test_samples_of_one_prompt_differ_and_share_its_pages(engine, seed):
     results = engine.generate([OTHERS[2]] * 8, max_new_tokens=8, temperature=1, seed=seed)
     assert len({tuple(result.token_ids) for result in results}) == 8
     assert [result.cached_tokens for result in results] == [0] + [16] * 7
+
+
+def test_encoding_uses_up_no_seed(engine):
+    twin = engine.replace()
+    twin.encode([PROMPT])
+    twin.warm_up()
+    results = (one.generate([PROMPT], max_new_tokens=8, temperature=1) for one in (engine, twin))
+    assert len({tuple(result.token_ids) for (result,) in results}) == 1
+
+
+def test_numbers_may_be_numpys_or_jaxs(engine):
+    other = engine.replace(draft_tokens=np.int64(3), batch_size=jnp.int32(8), seed=np.int64(1))
+    other.warm_up(np.int64(8))
+    expected = greedy(TARGET, PROMPT, 4)
+    settings = {"max_new_tokens": jnp.int32(9), "stop_token_ids": np.array(expected[-1:])}
+    (result,) = other.generate(jnp.array([PROMPT]), stop=None, **settings)
+    assert result.token_ids == expected[: expected.index(expected[-1]) + 1]
+
+
+def test_64_bit_mode_is_refused_with_the_way_out(engine):
+    with jax.enable_x64(True):
+        with pytest.raises(SpecdecError, match=r"enable_x64\(False\)"):
+            engine.replace()
+        with jax.enable_x64(False):
+            (result,) = engine.replace().generate([PROMPT], max_new_tokens=4)
+    assert result.token_ids == greedy(TARGET, PROMPT, 4)
+
+
+def test_a_sweep_does_not_keep_every_engines_programs():
+    first = engine_for(TARGET, DRAFTER, cache_pages=90)
+    program = weakref.ref(first._runner._decode.__wrapped__)
+    assert first.replace()._runner._decode.__wrapped__ is program()
+    first.warm_up()
+    del first
+    for depth in range(4, 12):
+        engine_for(TARGET, DRAFTER, cache_pages=90, draft_tokens=depth)
+    gc.collect()
+    assert program() is None
 
 
 def test_a_drafter_with_a_short_limit_drafts_up_to_the_targets_last_position(tmp_path):
@@ -156,40 +195,6 @@ def test_allocated_bytes_fill_the_budget_and_stay_within_it(layout, mesh):
     assert budget - page < used <= budget
 
 
-@pytest.mark.parametrize("moment", ["before a call", "after a call took the state"])
-def test_an_interrupt_leaves_the_engine_usable(engine, monkeypatch, moment):
-    decode, calls = Runner.decode, []
-
-    def interrupted(self, *args, **kwargs):
-        calls.append(None)
-        if len(calls) < 3:
-            return decode(self, *args, **kwargs)
-        if moment != "before a call":
-            donated = self.state
-            decode(self, *args, **kwargs)
-            self.state = donated
-        raise KeyboardInterrupt
-
-    bystander = engine.submit(OTHERS[0], max_new_tokens=40)
-    with monkeypatch.context() as patch:
-        patch.setattr(Runner, "decode", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            engine.generate([PROMPT, *OTHERS], max_new_tokens=30)
-    assert bystander.result().finish_reason == "cancelled"
-    assert engine.generate([PROMPT], max_new_tokens=9)[0].token_ids == greedy(TARGET, PROMPT, 9)
-    assert_no_page_is_held(engine)
-
-
-def test_a_cancelled_requests_late_result_never_reaches_the_slots_next_occupant(engine):
-    first = engine.submit(OTHERS[2], max_new_tokens=40)
-    engine.step()
-    engine.step()
-    first.cancel()
-    kept = first.token_ids
-    assert engine.submit(PROMPT, max_new_tokens=9).result().token_ids == greedy(TARGET, PROMPT, 9)
-    assert (first.result().token_ids, first.result().finish_reason) == (kept, "cancelled")
-
-
 @pytest.mark.parametrize(
     ("prompts", "settings", "cause"),
     [
@@ -199,6 +204,8 @@ def test_a_cancelled_requests_late_result_never_reaches_the_slots_next_occupant(
         ([[1.5]], {}, "whole-number"),
         ([[1] * 64], {}, "too long"),
         ([None], {}, "token ids"),
+        (b"12", {}, "token ids"),
+        ([PROMPT], {"params": 8}, "must be SamplingParams"),
         (["text"], {}, "no tokenizer"),
         ([PROMPT], {"stop": "x"}, "stop strings.*no tokenizer"),
         ([PROMPT], {"stop_token_ids": [99]}, "stop_token_ids has token id 99"),
@@ -226,6 +233,8 @@ def test_bad_requests_are_refused_before_anything_runs(compilations, prompts, se
     [
         ({"draft_tokens": 0}, "draft_tokens"),
         ({"batch_size": 0}, "batch_size"),
+        ({"mesh": (2,)}, "must be a Mesh"),
+        ({"drafter": "ngram"}, "from_pretrained takes names"),
         ({"max_length": 257}, "limit is 256"),
         ({"memory_budget": 1000}, "holds no page"),
         ({"page_size": 8, "cp_interleave": 3}, "interleave must divide"),

@@ -94,9 +94,27 @@ def test_damaged_bytes_are_refused_with_the_reason(engine, monkeypatch):
             Handoff.from_bytes(damaged)
 
 
-@pytest.mark.parametrize("other", [pair("eagle3", seed=9), (MODELS[0], None)])
-def test_a_hand_off_from_other_weights_is_refused_and_costs_no_pages(engine, other):
-    stranger = engine_for(*other)
+def test_prefill_needs_only_the_prompts_pages(engine):
+    handoff = engine_for(*MODELS, cache_pages=3).prefill(PROMPT)
+    assert engine.generate([handoff])[0].token_ids == greedy(MODELS[0], PROMPT, 47)
+
+
+def changed(how):
+    target, drafter = pair("eagle3")
+    keys = target.layers[0].self_attn.k_proj.weight
+    if how == "settings":
+        layers = (dataclasses.replace(x, norm_eps=0.1) for x in target.config.layers)
+        target.config = dataclasses.replace(target.config, layers=tuple(layers))
+    elif how == "signs":
+        keys[...] = -keys[...]
+    elif how == "order":
+        keys[...] = keys[...][::-1]
+    return target, None if how == "drafter" else drafter
+
+
+@pytest.mark.parametrize("how", ["settings", "signs", "order", "drafter"])
+def test_a_hand_off_from_another_model_is_refused_and_costs_no_pages(engine, how):
+    stranger = engine_for(*changed(how))
     with pytest.raises(SpecdecError, match="another model or other weights"):
         stranger.submit(engine.prefill(PROMPT))
     assert_no_page_is_held(stranger)

@@ -76,6 +76,12 @@ class History:
         self.frozen.clear()
         self.events["swap"] += 1
 
+    def reload(self):
+        """A swap that requests span. The weights are the same, so their answers still hold."""
+        self.events["reload"] += bool(self.engine._loop.scheduler.seats)
+        self.engine.update_weights(*self.weights[self.version])
+        self.frozen.clear()
+
     def step(self):
         self.engine.step()
         self.check_pages()
@@ -106,14 +112,16 @@ class History:
         self.frozen = frozen
 
     def run(self, requests):
-        actions = [self.submit, self.step, self.cancel, self.preempt, self.evict, self.swap]
+        actions = [self.submit, self.step, self.cancel, self.preempt, self.evict]
+        actions += [self.swap, self.reload]
         while self.events["submit"] < requests:
-            weights = [30 if len(self.open) < 9 else 0, 50, 3, 3, 3, 0.3]
+            weights = [30 if len(self.open) < 9 else 0, 50, 3, 3, 3, 0.3, 1]
             self.rng.choices(actions, weights)[0]()
         self.swap()
         assert_no_page_is_held(self.engine)
         assert_no_page_is_held(self.prefiller)
-        kinds = ("hand-off", "preempt", "evict", "swap", "hit", "stop", "length", "cancelled")
+        kinds = ["hand-off", "preempt", "evict", "swap", "reload", "hit"]
+        kinds += ["stop", "length", "cancelled"]
         assert all(self.events[kind] for kind in kinds), self.events
 
 

@@ -75,8 +75,9 @@ def test_a_result_shows_where_tokens_came_from_with_its_text_escaped(tokenizer):
         cached_tokens=0,
         prompt_token_ids=[0],
         logprobs=[],
-        trace=[Round(1, [1, 2, 3], 3, 4), Round(5, [1, 2, 3], 2, 3)],
+        trace=[Round(1, [1, 2, 3, 4, 5], 3, 4), Round(5, [1, 2, 3], 2, 3)],
         _tokenizer=tokenizer,
+        _draft_tokens=3,
     )
     assert result.origins == ["first", *["drafted"] * 3, "bonus", *["drafted"] * 2, "corrected"]
     page = result._repr_html_()

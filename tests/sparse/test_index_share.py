@@ -93,7 +93,7 @@ def test_inside_the_loop_of_rounds():
     decode = jax.jit(functools.partial(specdec.decode, rounds=ROUNDS, draft_logits=True))
     state, log = jax.device_get(decode(TARGET, scripted(), prefilled()))
     for row, prompt in enumerate(PROMPTS):
-        ends = len(prompt) + 1 + np.cumsum([0, *log.emitted[:-1, row]])
+        ends = len(prompt) + 1 + np.cumsum([0, *log.added[:-1, row]])
         expected = [reference.draft(state.requests.tokens[row, :end])[0] for end in ends]
         np.testing.assert_allclose(log.draft_logits[:, row], expected, atol=ATOL)
 
