@@ -17,8 +17,8 @@ type Logits = Float[Array, "batch rows vocab"]
 type CutOffs = Float[Array, "batch rows 1"]
 
 _SHORTLIST = 64
-_SORTABLE = 1024
-"""About as many values as a GPU sorts in one block."""
+_RANKED = 1024
+"""The most values of a row that are put in order at once."""
 
 
 class Rule(NamedTuple):
@@ -44,19 +44,25 @@ class Rule(NamedTuple):
 
 
 def exact(logits: Logits, rule: Rule) -> CutOffs:
-    best = _best(logits, min(_SHORTLIST, logits.shape[-1]))
-    cut, found = _among(best, logits, rule)
-    return jax.lax.cond(
-        found.all(),
-        lambda: cut,
-        lambda: jnp.where(found, cut, _search(logits, best[..., :1], rule)),
-    )
+    best = _best(logits)
+    listed, found = _among(best, logits, rule)
+    by_count, by_mass = ~found & (rule.top_k > 0), ~found & (rule.top_p < 1)
+
+    # Stage 0 is top-k and stage 1 top-p. One that no row needs is skipped.
+    def search(stage: Array, cut: CutOffs) -> CutOffs:
+        weights = jnp.where(stage == 0, 1, rule.weights(logits, best[..., :1], cut))
+        wanted = jnp.where(stage == 0, rule.top_k, rule.top_p * weights.sum(-1, keepdims=True))
+        needed = jnp.where(stage == 0, by_count, by_mass)
+        return jnp.where(needed, jnp.fmax(cut, _reaching(logits, weights, wanted)), cut)
+
+    start = jnp.where(found, listed, -jnp.inf)
+    return jax.lax.fori_loop(1 - by_count.any(), 1 + by_mass.any(), search, start)
 
 
 def rough(logits: Logits, rule: Rule) -> CutOffs:
     """Close enough for drafts: it lists only the best of each residue class, and never searches."""
-    maxima = grouped(logits, _SORTABLE // 2).max(axis=-2)
-    return _among(jax.lax.top_k(maxima, min(_SHORTLIST, maxima.shape[-1]))[0], logits, rule)[0]
+    maxima = grouped(logits, _RANKED // 2).max(axis=-2)
+    return _among(_best(maxima), logits, rule)[0]
 
 
 def grouped(logits: Logits, size: int) -> Float[Array, "batch rows groups size"]:
@@ -66,13 +72,25 @@ def grouped(logits: Logits, size: int) -> Float[Array, "batch rows groups size"]
     return jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(*logits.shape[:-1], -1, size)
 
 
-def _best(logits: Logits, count: int) -> Float[Array, "batch rows count"]:
-    """The highest `count`, in order. They lie in the `count` groups with the highest maxima."""
-    while logits.shape[-1] > _SORTABLE:
-        groups = grouped(logits, 1 << ((logits.shape[-1] - 1) // _SORTABLE).bit_length())
-        chosen = jax.lax.top_k(groups.max(axis=-1), count)[1]
+def _best(logits: Logits) -> Float[Array, "batch rows count"]:
+    """The shortlist, in order. The best n values lie in the n groups with the best maxima."""
+    while logits.shape[-1] > _RANKED:
+        groups = grouped(logits, 1 << ((logits.shape[-1] - 1) // _RANKED).bit_length())
+        chosen = _leaders(groups.max(axis=-1))
         logits = jnp.take_along_axis(groups, chosen[..., None], -2).reshape(*chosen.shape[:-1], -1)
-    return jax.lax.top_k(logits, count)[0]
+    return jnp.take_along_axis(logits, _leaders(logits), -1)
+
+
+def _leaders(values: Float[Array, "batch rows few"]) -> Int[Array, "batch rows count"]:
+    """The places of the highest values, from the highest down."""
+    places, count = jnp.arange(values.shape[-1]), min(_SHORTLIST, values.shape[-1])
+    if target_device().platform == "cpu":
+        return jax.lax.top_k(values, count)[1]
+    # Comparing all pairs is plain fused arithmetic. A sort may become a library call, and one
+    # call that a CUDA graph cannot hold would take the whole loop out of its graph.
+    mine, other = values[..., None], values[..., None, :]
+    ranks = jnp.where(places < places[:, None], other >= mine, other > mine).sum(axis=-1)
+    return (ranks[..., None, :] == places[:count, None]).argmax(axis=-1)
 
 
 def _among(
@@ -89,20 +107,6 @@ def _among(
     short = rule.weights(best, peak, kth).cumsum(axis=-1) < wanted
     found = jnp.where(rule.top_k > 0, rule.top_k <= count, (rule.top_p == 1) | ~short[..., -1:])
     return jnp.maximum(kth, highest(~short & (rule.top_p < 1))), found
-
-
-def _search(logits: Logits, peak: CutOffs, rule: Rule) -> CutOffs:
-    by_count, by_mass = rule.top_k > 0, rule.top_p < 1
-
-    # Stage 0 is top-k and stage 1 top-p. One that no request asks for is skipped.
-    def narrow(stage: Array, cut: CutOffs) -> CutOffs:
-        weights = jnp.where(stage == 0, 1, rule.weights(logits, peak, cut))
-        wanted = jnp.where(stage == 0, rule.top_k, rule.top_p * weights.sum(-1, keepdims=True))
-        asked = jnp.where(stage == 0, by_count, by_mass)
-        return jnp.where(asked, jnp.fmax(cut, _reaching(logits, weights, wanted)), cut)
-
-    none = jnp.full_like(peak, -jnp.inf)
-    return jax.lax.fori_loop(1 - by_count.any(), 1 + by_mass.any(), narrow, none)
 
 
 def _reaching(logits: Logits, weights: Logits, wanted: Array) -> CutOffs:

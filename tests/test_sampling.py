@@ -126,7 +126,7 @@ def mixed_requests(vocab):
     return logits, params, Settings.stack(rows)
 
 
-@pytest.mark.parametrize(("vocab", "platform"), [(131, "cpu"), (20_011, "cpu"), (1500, "gpu")])
+@pytest.mark.parametrize(("vocab", "platform"), [(131, "cpu"), (20_011, "cpu"), (2500, "gpu")])
 def test_cut_offs_equal_those_found_by_sorting(vocab, platform, monkeypatch):
     monkeypatch.setattr(cutoffs, "target_device", lambda: SimpleNamespace(platform=platform))
     logits, params, settings = mixed_requests(vocab)
@@ -142,6 +142,17 @@ def test_a_batch_mate_that_needs_the_search_changes_no_cut_off():
     (listed,) = np.nonzero([one["top_k"] in (1, 7, 64) for one in params])
     alone = jax.jit(warp)(*jax.tree.map(lambda x: x[listed], (logits, settings)))
     np.testing.assert_array_equal(alone, jax.jit(warp)(logits, settings)[listed])
+
+
+def test_logits_split_over_a_mesh_give_the_same_draws():
+    @jax.jit
+    def sample(logits, settings):
+        return draw(warp(logits, settings), settings, jnp.ones((48, 4), int), Purpose.CORRECT)
+
+    logits, _, settings = mixed_requests(1500)
+    split = jax.NamedSharding(specdec.make_mesh(dp=2, tp=2), jax.P("dp", None, "tp"))
+    found = sample(jax.device_put(logits, split), settings)
+    np.testing.assert_array_equal(found, sample(logits, settings))
 
 
 def test_a_drafts_rough_cut_off_keeps_all_that_the_exact_one_does_and_little_more():
