@@ -1,6 +1,6 @@
 """How busy the engine keeps a GPU, and what a request costs the host.
 
-    python benchmarks/serving.py [TARGET [DRAFTER]]
+    python -m benchmarks.serving [TARGET [DRAFTER]]
 
 Busy is the driver's own figure: the share of time in which a kernel was running.
 """
