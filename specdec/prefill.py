@@ -16,7 +16,7 @@ from specdec.errors import SpecdecError, whole_number
 from specdec.models.transformer import Output, Transformer
 from specdec.models.view import Pools
 from specdec.parallel.layout import Layout
-from specdec.parallel.prefill import row_order
+from specdec.parallel.prefill import SplitRows, row_order
 from specdec.params import SamplingParams, independent
 from specdec.settings import Settings, checked_ids
 from specdec.state import Requests, State, Status, check_models, resolve_draft_tokens, round_reach
@@ -90,7 +90,7 @@ def _run_target(
     if not (layout.axis("cp") and layout.prefill_split):
         return target(tokens, cache.view(chunk.starts, chunk.counts, offsets), cache.pools, taps)
     order = row_order(len(offsets), layout.size("cp"), layout.prefill_split)
-    split = dataclasses.replace(layout, split_rows=True)
+    split = SplitRows(**vars(layout))
     view = cache.replace(layout=split).view(chunk.starts, chunk.counts, jnp.asarray(order))
     out, pools = target(split.constrain(tokens[:, order], split.rows), view, cache.pools, taps)
     gathered = layout.constrain(split.constrain(out, split.rows), P("dp"))
@@ -115,11 +115,12 @@ def init(
     draft_tokens: int | None = None,
     layout: Layout | None = None,
     microbatches: int = 1,
+    greedy_only: bool = False,
 ) -> State:
     """A state for `step`, with the prompts prefilled and each one's first token drawn.
 
     Every request gets all the pages that it could need; `Engine` is the one that shares a pool.
-    An unset seed counts as 0.
+    An unset seed counts as 0. With `greedy_only` no sampling or penalty is compiled.
     """
     check_models(target, drafter)
     layout, params = layout or Layout(), params or SamplingParams()
@@ -135,7 +136,8 @@ def init(
         )
     config, depth = target.config, resolve_draft_tokens(drafter, draft_tokens)
     pairs = zip(prompts, params, strict=True)
-    settings = Settings.stack([Settings.of(*pair, config, config.max_length) for pair in pairs])
+    rows = [Settings.of(*pair, config, config.max_length, greedy_only) for pair in pairs]
+    settings = Settings.stack(rows)
     lengths = settings.prompt_length
 
     longest = int(settings.max_length.max()) + round_reach(drafter, depth)

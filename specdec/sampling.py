@@ -55,13 +55,18 @@ def choose_draft(
 ) -> tuple[Int[Array, "batch rows"], Logits]:
     """Picks drafts, and returns with them the logits that they were really drawn from."""
 
+    def greedy() -> tuple[Array, Array]:
+        return logits.argmax(axis=-1), logits
+
     def sampled() -> tuple[Array, Array]:
         # Any draft distribution is lossless, so its cut-off need not be exact.
         warped = warp(logits, settings, exact=False)
         return draw(warped, settings, positions, Purpose.DRAFT), warped
 
     logits = logits.astype(jnp.float32)
-    return jax.lax.cond(settings.samples.any(), sampled, lambda: (logits.argmax(axis=-1), logits))
+    if settings.greedy_only:
+        return greedy()
+    return jax.lax.cond(settings.samples.any(), sampled, greedy)
 
 
 def warp(logits: Logits, settings: Settings, *, exact: bool = True) -> Logits:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt
@@ -28,6 +29,8 @@ class Settings(struct.PyTreeNode):
     min_length: Int[Array, "batch"]
     max_length: Int[Array, "batch"]
     stop_ids: Int[Array, "batch stops"]
+    greedy_only: bool = struct.field(pytree_node=False, default=False)
+    """Promises that no row samples or is penalised, so that neither is compiled."""
 
     @property
     def samples(self) -> Bool[Array, "batch"]:
@@ -35,7 +38,12 @@ class Settings(struct.PyTreeNode):
 
     @classmethod
     def of(
-        cls, prompt: Sequence[int], params: SamplingParams, model: ModelConfig, max_length: int
+        cls,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        model: ModelConfig,
+        max_length: int,
+        greedy_only: bool = False,
     ) -> Self:
         """One request's settings on the host, with no batch axis. `prompt` has checked ids."""
         checked_ids("stop_token_ids", params.stop_token_ids, model.vocab_size)
@@ -46,6 +54,9 @@ class Settings(struct.PyTreeNode):
                 f"the prompt is too long: its {len(prompt)} tokens leave no room for output "
                 f"within the context limit of {max_length}"
             )
+        changes = params.temperature, params.frequency_penalty, params.min_new_tokens
+        if greedy_only and (any(changes) or params.repetition_penalty != 1):
+            raise SpecdecError("greedy_only rules out a temperature, a penalty or min_new_tokens")
         stops = sorted({*params.stop_token_ids, *(() if params.ignore_eos else model.eos_ids)})
         if len(stops) > MAX_STOP_IDS:
             raise SpecdecError(f"at most {MAX_STOP_IDS} stop and EOS ids fit, got {len(stops)}")
@@ -65,13 +76,11 @@ class Settings(struct.PyTreeNode):
             "max_length": np.int32(min(len(prompt) + params.max_new_tokens, max_length)),
             "stop_ids": np.array(stops + [-1] * (MAX_STOP_IDS - len(stops)), np.int32),
         }
-        return cls(**fields)
+        return cls(**fields, greedy_only=greedy_only)
 
     @classmethod
     def stack(cls, rows: Sequence[Self]) -> Self:
-        names = cls.__dataclass_fields__
-        fields: dict[str, Any] = {n: np.array([getattr(row, n) for row in rows]) for n in names}
-        return cls(**fields)
+        return jax.tree.map(lambda *column: np.array(column), *rows)
 
 
 def checked_ids(what: str, ids: Sequence[int], vocab_size: int) -> list[int]:

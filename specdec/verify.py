@@ -58,8 +58,11 @@ def verify(
             return _follow(draw(target, settings, positions, Purpose.CORRECT), draft, depth)
         return _rejection_sample(target, draft, settings, positions)
 
-    simple = ~(settings.samples.any() | is_penalized(settings, lengths))
-    chosen, accepted, path = jax.lax.cond(simple, greedy, general)
+    if settings.greedy_only:
+        chosen, accepted, path = greedy()
+    else:
+        needed = settings.samples.any() | is_penalized(settings, lengths)
+        chosen, accepted, path = jax.lax.cond(needed, general, greedy)
 
     batch = jnp.arange(len(logits))[:, None]
     totals = jax.nn.logsumexp(logits, axis=-1)[batch, path]

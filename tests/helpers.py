@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from specdec import Draft, Engine, Tree
+from specdec import Draft, Engine, Tree, init
 from specdec.drafters.wrapper import Wrapper
 from specdec.testing import checks, tiny_drafter, tiny_target
 from specdec.testing.reference import reference_logits
@@ -27,6 +27,8 @@ PAIRS = {
 LENGTH = 64
 ATOL = 1e-4
 assert_same = functools.partial(checks.assert_same_rounds, atol=ATOL)
+# Sampling is a third of what there is to compile, so a test that wants it says so.
+greedy_init = functools.partial(init, greedy_only=True)
 
 
 def pair(name, **settings):
@@ -94,7 +96,7 @@ def poisoned(pools):
 def engine_for(target, drafter, tokenizer=None, **options):
     """A small engine whose pools are full of NaN, and whose pages come in shuffled order."""
     defaults = {"batch_size": 4, "page_size": 8, "max_length": LENGTH, "prefill_tokens": 32}
-    options = defaults | {"draft_tokens": 3, "draft_logits": True} | options
+    options = defaults | {"draft_tokens": 3, "draft_logits": True, "greedy_only": True} | options
     engine = Engine(target, drafter, tokenizer, **options)
     state = engine._runner.state
     engine._runner.state = state.replace(

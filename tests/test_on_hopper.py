@@ -43,7 +43,7 @@ def test_a_deepseek_shaped_model_with_mtp_runs_through_the_mla_kernel(mesh):
     target = randomized(lambda rngs: Transformer(config, rngs=rngs, dtype=jnp.bfloat16))
     mtp = randomized(lambda rngs: MTP(head, rngs=rngs, dtype=jnp.bfloat16))
 
-    options = {"page_size": 64, "max_length": 512, "prefill_tokens": 256}
+    options = {"page_size": 64, "max_length": 512, "prefill_tokens": 256, "greedy_only": False}
     engine = engine_for(target, mtp, mesh=make_mesh() if mesh else None, **options)
     assert "mla: mosaic_gpu" in engine.report()
     assert "xla" not in engine.report()

@@ -10,7 +10,9 @@ from specdec.metrics import acceptance_length
 
 @pytest.fixture(scope="module")
 def engine():
-    return specdec.Engine.from_pretrained(draft_tokens=3, batch_size=4, max_length=512)
+    return specdec.Engine.from_pretrained(
+        draft_tokens=3, batch_size=4, max_length=512, greedy_only=True
+    )
 
 
 @pytest.mark.slow

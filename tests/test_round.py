@@ -17,6 +17,7 @@ from tests.helpers import (
     accepted_counts,
     engine_for,
     greedy,
+    greedy_init,
     pair,
     prompts_of,
     scripted_pair,
@@ -77,7 +78,7 @@ def test_caches_equal_a_fresh_prefill_after_each_round(name):
 
     def start(tokens):
         params = SamplingParams(max_new_tokens=28 - len(tokens))
-        return specdec.init(target, drafter, [tokens], params, draft_tokens=3, layout=PAGES)
+        return greedy_init(target, drafter, [tokens], params, draft_tokens=3, layout=PAGES)
 
     state = start(prompt)
     for accepted in (0, 3, 1, 3, 0):
@@ -104,7 +105,7 @@ class TestRoundUnderVariants(chex.TestCase):
 def test_the_device_loop_equals_single_rounds_and_stops_early():
     prompts = prompts_of(3, 10)
     target, drafter = scripted_pair("eagle", prompts)
-    state = specdec.init(target, drafter, prompts, SamplingParams(max_new_tokens=9), draft_tokens=3)
+    state = greedy_init(target, drafter, prompts, SamplingParams(max_new_tokens=9), draft_tokens=3)
     looped, log = decode(target, drafter, state, 12)
     for index in range(12):
         state, info = step(target, drafter, state)
@@ -128,10 +129,15 @@ def test_init_refuses_bad_input(drafter, prompts, cause):
         specdec.init(pair("eagle")[0], drafter, prompts)
 
 
+def test_a_greedy_only_state_refuses_to_sample():
+    with pytest.raises(specdec.SpecdecError, match="greedy_only"):
+        greedy_init(*pair("eagle"), [[1]], SamplingParams(temperature=1))
+
+
 def test_padded_rows_write_nothing():
     target, drafter = pair("eagle3")
     params = SamplingParams(max_new_tokens=8)
-    state = specdec.init(target, drafter, prompts_of(5, 16, 17), params, layout=PAGES)
+    state = greedy_init(target, drafter, prompts_of(5, 16, 17), params, layout=PAGES)
     # Idle rows have a table of zeros and a length of 0, which name the first request's first page.
     part = state.take(jnp.array([0, 9, 1, 9, 9, 2, 9, 9]))
     part = part.replace(draft_cache=part.draft_cache.replace(page_table=part.cache.page_table))
@@ -149,7 +155,7 @@ def test_padded_rows_write_nothing():
 
 
 def test_a_row_past_its_pages_is_dropped_and_never_wraps_to_the_last_page():
-    state = specdec.init(tiny_target(layers=1), Plain(), prompts_of(3), layout=PAGES)
+    state = greedy_init(tiny_target(layers=1), Plain(), prompts_of(3), layout=PAGES)
     cache = state.cache.replace(page_table=jnp.array([[2, -1]]))
     view = cache.view(jnp.array([14]), jnp.array([40]), jnp.arange(40))
     written = view.write({"keys": jnp.zeros((4, 16, 1))}, {"keys": jnp.ones((1, 40, 1, 1))})
@@ -157,7 +163,7 @@ def test_a_row_past_its_pages_is_dropped_and_never_wraps_to_the_last_page():
 
 
 def test_addresses_in_a_pool_past_4_gib_stay_page_and_offset():
-    state = specdec.init(tiny_target(layers=1), Plain(), prompts_of(3))
+    state = greedy_init(tiny_target(layers=1), Plain(), prompts_of(3))
     cache = state.cache.replace(page_table=jnp.array([[58_255, 70_000]]))
     view = cache.view(jnp.array([63]), jnp.array([2]), jnp.arange(2))
     assert (view.pages.tolist(), view.offsets.tolist()) == ([[[58_255, 70_000]]], [[63, 0]])
@@ -181,6 +187,7 @@ class Wild(Drafter):
 def test_a_broken_drafter_costs_only_speed(temperature):
     target, prompts = tiny_target(), prompts_of(4)
     settings = {"max_new_tokens": 10, "temperature": temperature, "seed": 1}
-    (result,) = engine_for(target, Wild()).generate(prompts, **settings)
-    assert result.token_ids == engine_for(target, None).generate(prompts, **settings)[0].token_ids
+    wild, plain = (engine_for(target, drafter, greedy_only=False) for drafter in (Wild(), None))
+    (result,) = wild.generate(prompts, **settings)
+    assert result.token_ids == plain.generate(prompts, **settings)[0].token_ids
     assert result.trace[0].drafted == []

@@ -79,5 +79,5 @@ def engine_of(args: argparse.Namespace, **options: Any) -> Engine:
         mesh = make_mesh(cp=args.cp, tp=args.tp)
     names = ("dtype", "tree", "draft_tokens", "batch_size", "memory_budget", "cp_interleave")
     options |= {name: getattr(args, name) for name in names}
-    chat = not args.no_chat
-    return Engine.from_pretrained(args.target, args.drafter, mesh=mesh, chat=chat, **options)
+    options |= {"chat": not args.no_chat, "greedy_only": args.temperature == 0}
+    return Engine.from_pretrained(args.target, args.drafter, mesh=mesh, **options)

@@ -103,8 +103,8 @@ class Intake:
             params = dataclasses.replace(params, seed=self._seeds.getrandbits(63))
         if params.stop and self._tokenizer is None:
             raise SpecdecError(f"stop strings cannot be used, as {self.no_tokenizer}")
-        sizes = self._runner.sizes
-        settings = Settings.of(ids, params, self._config, sizes.max_length)
+        sizes, greedy_only = self._runner.sizes, self._runner.options.greedy_only
+        settings = Settings.of(ids, params, self._config, sizes.max_length, greedy_only)
         request = Request(
             ids, params, settings, self._tokenizer, sizes.draft_tokens, handoff, prefill_only
         )

@@ -22,6 +22,7 @@ class Options:
     max_length: int | None = None
     seed: int = 0
     chat: bool = True
+    greedy_only: bool = False
 
     memory_budget: int | None = None
     cache_pages: int | None = None

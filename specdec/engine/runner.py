@@ -56,7 +56,7 @@ class Runner:
         self.options, self.sizes, self.layout = options, sizes, options.layout
         home = next(iter(jnp.asarray(target.norm.weight[...]).devices()))
         self._everywhere = self.layout.sharding(P()) or make_single_device_sharding(home)
-        self._blank = Settings.of([0], SamplingParams(), target.config, max_length=2)
+        self._blank = Settings.of([0], SamplingParams(), target.config, 2, options.greedy_only)
         self._widths: set[int] = set()
         self.hold(programs.Weights.of(target, drafter))
         self.state = self._allocate()

@@ -55,8 +55,6 @@ class Layout:
     interleave: int = 1
     prefill_split: Literal["zigzag", "round_robin"] | None = "zigzag"
     implementation: Any = None
-    split_rows: bool = False
-    """Whether the pass at hand has its rows split over the context-parallel ranks."""
 
     def __post_init__(self) -> None:
         if self.page_size < 1:
@@ -87,7 +85,7 @@ class Layout:
     @property
     def rows(self) -> P:
         """The sharding of a pass's `[batch, rows, ...]` activations."""
-        return P("dp", "cp" if self.split_rows else None)
+        return P("dp", None)
 
     @property
     def other_kernels(self) -> Any:

@@ -1,7 +1,18 @@
 """Prefill context parallelism: which rank computes which rows of a chunk."""
 
 import numpy as np
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Int
+
+from specdec.parallel.layout import Layout
+
+
+class SplitRows(Layout):
+    """The layout of a pass whose rows are dealt to the context-parallel ranks."""
+
+    @property
+    def rows(self) -> P:
+        return P("dp", "cp")
 
 
 def row_order(rows: int, cp_size: int, split: str) -> Int[np.ndarray, "rows"]:

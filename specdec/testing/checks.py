@@ -111,7 +111,7 @@ def check_drafter(
     prompts = [text[-1:], text, [*text[:16], (text[16] + 1) % vocab]]
     options: dict[str, Any] = {"page_size": 8, "max_length": 64, "prefill_tokens": 8}
     options |= {"draft_tokens": draft_tokens, "batch_size": 4, "draft_logits": True}
-    engine = Engine(target, drafter, prefix_cache=False, **options)
+    engine = Engine(target, drafter, prefix_cache=False, greedy_only=True, **options)
     assert_lossless(engine, prompts, max_new_tokens=12)
     expected = engine.generate(prompts, max_new_tokens=12)
     assert_drafts_match_reference(target, drafter, expected, count, atol)

@@ -58,7 +58,7 @@ def reference_draft(
     params: SamplingParams | None = None,
 ) -> Draft:
     """The chain that follows `tokens`, whose last is the anchor, as a batch of one."""
-    row = Settings.of([0], params or SamplingParams(), target.config, max_length=2)
+    row = Settings.of([0], params or SamplingParams(), target.config, 2, greedy_only=not params)
     settings = Settings.stack([row])
     return _draft(target, drafter, _padded(tokens), len(tokens) - 1, settings, draft_tokens)
 

@@ -186,6 +186,7 @@ class _Trial:
                 draft_tokens=drafter.max_draft_tokens or self._drafts,
                 batch_size=len(self._prompts),
                 max_length=self._length,
+                greedy_only=True,
             )
         self._engine.update_weights(drafter=drafter)
         results = self._engine.generate(self._prompts, max_new_tokens=_TRIAL_TOKENS, progress=False)

@@ -7,7 +7,7 @@ import pytest
 import specdec
 from specdec import Layout, SpecdecError, Tree
 from specdec.models.view import DenseView
-from tests.helpers import engine_for, pair, prompts_of
+from tests.helpers import engine_for, greedy_init, pair, prompts_of
 
 
 @jax.jit
@@ -65,7 +65,7 @@ def test_each_round_verifies_the_likeliest_paths_and_keeps_the_longest_right_one
 
 def test_a_tree_leaves_nothing_staged_in_its_state():
     target, tree = pair("tree")
-    state = specdec.init(target, tree, prompts_of(3), draft_tokens=2, layout=Layout(page_size=8))
+    state = greedy_init(target, tree, prompts_of(3), draft_tokens=2, layout=Layout(page_size=8))
     after, _ = jax.eval_shape(specdec.step, target, tree, state)
     assert jax.tree.structure(after) == jax.tree.structure(state)
 

@@ -27,7 +27,7 @@ PROMPT, *OTHERS = prompts_of(9, 3, 12, 20, 5, 30, 7, 1)
 
 @pytest.fixture
 def engine():
-    engine = engine_for(TARGET, DRAFTER, batch_size=8)
+    engine = engine_for(TARGET, DRAFTER, batch_size=8, greedy_only=False)
     engine.warm_up()
     return engine
 
@@ -52,6 +52,12 @@ def test_samples_of_one_prompt_differ_and_share_its_pages(engine, seed):
     results = engine.generate([OTHERS[2]] * 8, max_new_tokens=8, temperature=1, seed=seed)
     assert len({tuple(result.token_ids) for result in results}) == 8
     assert [result.cached_tokens for result in results] == [0] + [16] * 7
+
+
+def test_an_engine_without_sampling_runs_the_same_rounds(engine):
+    lean = engine.replace(greedy_only=True)
+    found, expected = (one.generate(OTHERS, max_new_tokens=12) for one in (lean, engine))
+    checks.assert_same_rounds(found, expected, ATOL)
 
 
 def test_encoding_uses_up_no_seed(engine):
@@ -131,7 +137,7 @@ def test_a_block_never_writes_to_a_shared_page_or_past_its_own(drafts):
 
 def test_nothing_compiles_after_warm_up(compilations):
     prompts = prompts_of(1, 5, 17, 40, 33)
-    engine = engine_for(*scripted_pair("eagle", prompts), prefill_tokens=512)
+    engine = engine_for(*scripted_pair("eagle", prompts), prefill_tokens=512, greedy_only=False)
     engine.warm_up()
     assert compilations
     compilations.clear()
@@ -150,7 +156,7 @@ def test_nothing_compiles_after_warm_up(compilations):
 
 @pytest.mark.parametrize("name", ["eagle3", "mtp", "dflash", "tree"])
 def test_the_pools_are_updated_in_place(name):
-    engine = engine_for(*pair(name), cache_pages=20_011)
+    engine = engine_for(*pair(name), cache_pages=20_011, greedy_only=name != "eagle3")
     runner, slots = engine._runner, np.arange(4, dtype=np.int32)
     arguments = runner.weights, runner.state, engine._loop.scheduler.tables, slots, 2, False
     program = runner._decode.lower(*arguments).compile()
@@ -160,8 +166,10 @@ def test_the_pools_are_updated_in_place(name):
 
 
 def test_a_rounds_time_does_not_grow_with_the_pool():
+    small = {"page_size": 8, "max_length": 64, "greedy_only": True}
+
     def seconds(pages):
-        engine, times = Engine(TARGET, DRAFTER, cache_pages=pages, page_size=8, max_length=64), []
+        engine, times = Engine(TARGET, DRAFTER, cache_pages=pages, **small), []
         for _ in range(4):
             start = time.process_time()
             engine.generate([PROMPT], max_new_tokens=40)
@@ -211,6 +219,9 @@ def test_allocated_bytes_fill_the_budget_and_stay_within_it(layout, mesh):
         ([PROMPT], {"stop_token_ids": [99]}, "stop_token_ids has token id 99"),
         ([PROMPT], {"temperature": -1}, "temperature"),
         ([PROMPT], {"temperature": float("nan")}, "temperature"),
+        ([PROMPT], {"temperature": 1}, "greedy_only"),
+        ([PROMPT], {"min_new_tokens": 1}, "greedy_only"),
+        ([PROMPT], {"repetition_penalty": 2}, "greedy_only"),
         ([PROMPT], {"top_p": 0}, "top_p"),
         ([PROMPT], {"top_k": -2}, "top_k"),
         ([PROMPT], {"max_new_tokens": 0}, "max_new_tokens"),

@@ -20,12 +20,11 @@ def engine():
     return engine_for(*MODELS)
 
 
-def test_sampling_settings_and_random_state_travel(engine):
+def test_sampling_settings_and_random_state_travel():
     settings = {"max_new_tokens": 12, "temperature": 0.8, "top_k": 9, "frequency_penalty": 0.5}
-    handoff = Handoff.from_bytes(engine_for(*MODELS, seed=4).prefill(PROMPT, **settings).to_bytes())
-    assert_same(
-        engine.generate([handoff]), engine_for(*MODELS, seed=4).generate([PROMPT], **settings)
-    )
+    prefiller, decoder, alone = (engine_for(*MODELS, seed=s, greedy_only=False) for s in (4, 0, 4))
+    handoff = Handoff.from_bytes(prefiller.prefill(PROMPT, **settings).to_bytes())
+    assert_same(decoder.generate([handoff]), alone.generate([PROMPT], **settings))
 
 
 def test_a_request_that_ends_on_its_first_token_needs_no_decoding(engine):

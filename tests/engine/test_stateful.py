@@ -20,6 +20,7 @@ class History:
         self.rng, self.events = random.Random(seed), collections.Counter()
         self.weights = [pair("eagle", vocab_size=VOCAB, layers=1, seed=s) for s in (0, 1)]
         options = {"page_size": 4, "cache_pages": 18, "draft_cache": draft_cache}
+        options["greedy_only"] = False
         self.engine, self.prefiller = (engine_for(*self.weights[0], **options) for _ in range(2))
         solo = options | {"prefix_cache": False, "overlap": False}
         self.referees = [engine_for(*weights, **solo) for weights in self.weights]

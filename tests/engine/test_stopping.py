@@ -25,7 +25,7 @@ def answer():
 
 def speculating(accepted, target=TARGET, tokenizer=None, draft_tokens=5):
     drafter = Scripted(Plain(), TARGET, [PROMPT, OTHER], [accepted])
-    return engine_for(target, drafter, tokenizer, draft_tokens=draft_tokens)
+    return engine_for(target, drafter, tokenizer, draft_tokens=draft_tokens, greedy_only=False)
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +128,7 @@ def test_penalties_and_the_minimum_length_count_tokens_not_rounds(accepted):
     def run(expected, **settings):
         drafter = Scripted(Plain(), target, [[other]], [accepted], length=8)
         drafter.answers = jnp.array([[other, *expected]])
-        engine = engine_for(target, drafter, draft_tokens=4)
+        engine = engine_for(target, drafter, draft_tokens=4, greedy_only=False)
         (result,) = engine.generate([[other]], max_new_tokens=7, **settings)
         assert result.trace[0].accepted == accepted
         assert result.token_ids == expected

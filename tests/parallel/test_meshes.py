@@ -62,7 +62,7 @@ def test_tensor_with_context_parallelism(name):
 
 def test_data_tensor_and_context_parallelism_in_a_mesh_of_the_callers():
     mesh = jax.make_mesh((2, 2, 2), ("tp", "dp", "cp"))
-    engine = assert_equals_one_device("mtp", mesh=mesh)
+    engine = assert_equals_one_device("mtp", mesh=mesh, greedy_only=False)
     experts = engine.target.layers[1].mlp.experts.up_proj[...]
     assert experts.addressable_shards[0].data.size == experts.size // 2
 
@@ -82,9 +82,9 @@ def test_sampling_does_not_depend_on_the_mesh():
         pair("eagle"),
         {"max_new_tokens": 16, "temperature": 1, "top_p": 0.9, "seed": 3},
     )
-    expected = engine_for(*models).generate(PROMPTS, **settings)
-    found = engine_for(*models, mesh=make_mesh(dp=2, cp=2)).generate(PROMPTS, **settings)
-    assert_same(found, expected)
+    expected = engine_for(*models, greedy_only=False).generate(PROMPTS, **settings)
+    engine = engine_for(*models, mesh=make_mesh(dp=2, cp=2), greedy_only=False)
+    assert_same(engine.generate(PROMPTS, **settings), expected)
 
 
 def test_a_mesh_that_cannot_be_is_refused():

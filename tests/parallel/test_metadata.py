@@ -14,7 +14,7 @@ from specdec import Layout, SamplingParams, attend_across_ranks, local_seq_lens,
 from specdec.cache import NOWHERE, Cache
 from specdec.drafters.eagle import Eagle
 from specdec.models.view import masked_attention
-from tests.helpers import pair, prompts_of
+from tests.helpers import greedy_init, pair, prompts_of
 
 
 def view_on(ranks, cached, rows, **layout):
@@ -39,7 +39,7 @@ def assert_eagle_steps_see_their_own_lengths(monkeypatch):
     """Four ranks, interleave 2; requests of 10 and 1 tokens, and two padded rows."""
     target, drafter = pair("eagle", layers=1)
     layout, params = Layout(page_size=4, mesh=make_mesh(cp=4), interleave=2), SamplingParams()
-    state = specdec.init(target, drafter, prompts_of(10, 1), params, draft_tokens=4, layout=layout)
+    state = greedy_init(target, drafter, prompts_of(10, 1), params, draft_tokens=4, layout=layout)
     advance, seen = Eagle.advance, []
 
     def watched(self, target, state, tokens, view, pools):

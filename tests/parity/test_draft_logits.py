@@ -50,6 +50,7 @@ def test_every_depth_of_every_round(name, compilations):
         SamplingParams(max_new_tokens=20, ignore_eos=True),
         draft_tokens=depth,
         layout=Layout(page_size=8),
+        greedy_only=True,
     )
     run = jax.jit(step)
     for accepted in ACCEPTED:

@@ -12,7 +12,7 @@ RECORDING = json.loads((FIXTURES / "smollm2.json").read_text())
 
 @pytest.mark.parametrize("drafter", ["none", pytest.param("ngram", marks=pytest.mark.slow)])
 def test_greedy_tokens(drafter):
-    engine = Engine.from_pretrained(RECORDING["model"], drafter, dtype="float32")
+    engine = Engine.from_pretrained(RECORDING["model"], drafter, dtype="float32", greedy_only=True)
     chats = [[{"role": "user", "content": row["prompt"]}] for row in RECORDING["rows"]]
     results = engine.generate(chats, max_new_tokens=32)
     assert [result.token_ids for result in results] == [r["token_ids"] for r in RECORDING["rows"]]

@@ -15,7 +15,7 @@ from specdec.cache import Cache
 from specdec.drafters.wrapper import Wrapper
 from specdec.models.view import DenseView, Entry
 from specdec.tree import TreeView
-from tests.helpers import ATOL, engine_for, greedy, poisoned, prompts_of
+from tests.helpers import ATOL, engine_for, greedy, greedy_init, poisoned, prompts_of
 from tests.parity import loaded
 from tests.parity.recordings import Recording
 from tests.sparse.reference import SHARING, TARGET
@@ -171,7 +171,7 @@ def test_accepting_a_second_branch_across_a_page_edge_leaves_what_a_prefill_woul
     (prompt,) = prompts_of(14)
     answer = greedy(TARGET, prompt, 5)
     drafter = SecondBranch(SHARING, answer[1:4])
-    init = functools.partial(specdec.init, draft_tokens=3, layout=Layout(page_size=8))
+    init = functools.partial(greedy_init, draft_tokens=3, layout=Layout(page_size=8))
 
     state = init(TARGET, drafter, [prompt], SamplingParams(max_new_tokens=12))
     state, info = jax.jit(specdec.step)(TARGET, drafter, state)

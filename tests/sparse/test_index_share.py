@@ -10,7 +10,7 @@ import specdec
 from specdec import Layout, SamplingParams, make_mesh
 from specdec.drafters.mtp import without_index_share
 from specdec.state import Status
-from tests.helpers import ATOL, Scripted, engine_for, greedy, prompts_of
+from tests.helpers import ATOL, Scripted, engine_for, greedy, greedy_init, prompts_of
 from tests.sparse import reference
 from tests.sparse.reference import DRAFTS, SHARING, TARGET, TOP_K
 
@@ -36,7 +36,7 @@ def prefilled(share=True, microbatches=1, interleave=1, split="zigzag", **mesh):
     layout = Layout(page_size=4, mesh=mesh, interleave=interleave, prefill_split=split)
     options = {"draft_tokens": DRAFTS, "layout": layout, "microbatches": microbatches}
     params = SamplingParams(max_new_tokens=40)
-    return specdec.init(TARGET, scripted(share), PROMPTS, params, **options)
+    return greedy_init(TARGET, scripted(share), PROMPTS, params, **options)
 
 
 def histories(state):

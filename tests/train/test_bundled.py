@@ -17,7 +17,9 @@ def test_it_is_at_most_twelve_mebibytes():
 @pytest.mark.slow
 def test_it_drafts_as_in_speculators_and_is_accepted():
     # From a folder, which "auto" must recognise by its weights.
-    engine = Engine.from_pretrained(resolve(DEFAULT_TARGET), dtype="float32", draft_logits=True)
+    engine = Engine.from_pretrained(
+        resolve(DEFAULT_TARGET), dtype="float32", draft_logits=True, greedy_only=True
+    )
     recorded = np.load(FIXTURES / "bundled.npz")
     prompts = [
         recorded["prompt"].tolist(),

@@ -59,9 +59,8 @@ def test_training_raises_acceptance_length(lessons, method):
     recipe = Recipe(
         method=method, steps=400, batch_size=16, length=32, draft_tokens=3, learning_rate=1e-2
     )
-    engine = Engine(
-        target, new_drafter(target, examples, recipe), draft_tokens=3, batch_size=32, max_length=32
-    )
+    options = {"draft_tokens": 3, "batch_size": 32, "max_length": 32, "greedy_only": True}
+    engine = Engine(target, new_drafter(target, examples, recipe), **options)
 
     def measure():
         return acceptance_length(one for result in engine.generate(unseen) for one in result.trace)

@@ -45,7 +45,7 @@ def training_logits(drafter, target, batch, drafts, features=None):
 
 
 def first_round(target, drafter, prompts):
-    state = specdec.init(target, drafter, prompts)
+    state = greedy_init(target, drafter, prompts)
     anchors = [int(state.requests.tokens[i, len(prompt)]) for i, prompt in enumerate(prompts)]
     return anchors, jax.jit(specdec.step)(target, drafter, state)[1]
 
