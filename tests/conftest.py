@@ -7,6 +7,8 @@ import pytest
 
 # Tiny models spend their time compiling, not running.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# For the workers: idle BLAS threads spin, on the cores that the other workers need.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_num_cpu_devices", 8)
 
 

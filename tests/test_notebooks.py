@@ -21,6 +21,7 @@ def test_it_is_saved_with_its_outputs(path):
 @pytest.mark.slow
 @each_notebook
 def test_it_runs_top_to_bottom(path, monkeypatch, request):
+    monkeypatch.delenv("XLA_FLAGS")
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(request.config.cache.mkdir("jax")))
     notebook = nbformat.read(path, as_version=4)
     nbclient.NotebookClient(notebook, timeout=900).execute(cwd=path.parent)
