@@ -17,6 +17,7 @@ from specdec.testing.tiny import tiny_drafter, tiny_target
 from specdec.train import Example, dflash_loss, dspark_loss, losses, recurrent_loss
 from specdec.train.batches import pack
 from specdec.train.forward import at, block_states, run_target, unrolled_states
+from tests.helpers import greedy_init
 
 RNG = np.random.default_rng(0)
 slow = partial(pytest.param, marks=pytest.mark.slow)
