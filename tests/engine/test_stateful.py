@@ -1,6 +1,7 @@
 """A long random history of everything that can happen to an engine."""
 
 import collections
+import functools
 import random
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from specdec import SamplingParams
+from specdec.engine.pages import PagePool
 from tests.helpers import assert_no_page_is_held, engine_for, page_pools, pair, prompts_of
 
 VOCAB = 6
@@ -36,6 +38,16 @@ class History:
             SamplingParams(max_new_tokens=16, temperature=1, seed=2, stop_token_ids=[0]),
         ]
         self.version, self.open, self.answers, self.frozen = 0, [], {}, {}
+        for index, pool in enumerate(page_pools(self.engine)):
+            pool.allocate = functools.partial(self.allocate, index, pool)
+
+    def allocate(self, index, pool):
+        """One step can evict a page and publish the same tokens in it again, rounded otherwise."""
+        holders = list(pool.holders)
+        page = PagePool.allocate(pool)
+        assert not holders[page]
+        self.frozen.pop((index, page), None)
+        return page
 
     def answer(self, prompt, params):
         key = (self.version, tuple(prompt), params)
@@ -107,9 +119,8 @@ class History:
             assert all(page in pool._key_of for page, count in held.items() if count > 1)
             arrays = [np.array(x) for x in jax.tree.leaves(caches[index] if pools[1:] else caches)]
             for page, key in pool._key_of.items():
-                name, content = (index, page, id(key)), [x[page].tobytes() for x in arrays]
-                assert self.frozen.get(name, (key, content))[1] == content
-                frozen[name] = key, content
+                frozen[index, page] = content = key, [x[page].tobytes() for x in arrays]
+                assert self.frozen.get((index, page), content) == content
         self.frozen = frozen
 
     def run(self, requests):
