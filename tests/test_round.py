@@ -55,7 +55,7 @@ def test_greedy_output_equals_plain_decoding(name):
     # In a vocabulary this small, random drafters are right often enough.
     target, drafter = pair(name, vocab_size=5, seed=2 if name == "eagle3-mla" else 0)
     prompts = prompts_of(1, 7, 18, 12, vocab=5)
-    results = engine_for(target, drafter).generate(prompts, max_new_tokens=40)
+    results = engine_for(target, drafter, greedy_only=False).generate(prompts, max_new_tokens=40)
     assert [r.token_ids for r in results] == [greedy(target, p, 40) for p in prompts]
     assert len(accepted_counts(results)) > 1
 

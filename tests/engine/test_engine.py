@@ -156,7 +156,7 @@ def test_nothing_compiles_after_warm_up(compilations):
 
 @pytest.mark.parametrize("name", ["eagle3", "mtp", "dflash", "tree"])
 def test_the_pools_are_updated_in_place(name):
-    engine = engine_for(*pair(name), cache_pages=20_011, greedy_only=name != "eagle3")
+    engine = engine_for(*pair(name), cache_pages=20_011, greedy_only=False)
     runner, slots = engine._runner, np.arange(4, dtype=np.int32)
     arguments = runner.weights, runner.state, engine._loop.scheduler.tables, slots, 2, False
     program = runner._decode.lower(*arguments).compile()
@@ -166,10 +166,8 @@ def test_the_pools_are_updated_in_place(name):
 
 
 def test_a_rounds_time_does_not_grow_with_the_pool():
-    small = {"page_size": 8, "max_length": 64, "greedy_only": True}
-
     def seconds(pages):
-        engine, times = Engine(TARGET, DRAFTER, cache_pages=pages, **small), []
+        engine, times = Engine(TARGET, DRAFTER, cache_pages=pages, page_size=8, max_length=64), []
         for _ in range(4):
             start = time.process_time()
             engine.generate([PROMPT], max_new_tokens=40)
