@@ -15,13 +15,13 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import specdec
-from specdec.cache import Cache
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig
-from specdec.models.config import LayerConfig, MLAConfig, MLPConfig, ModelConfig
-from specdec.models.transformer import Transformer
-from specdec.settings import Settings
-from specdec.state import Requests
+from specdec.families.decoder import DecoderConfig, Transformer
+from specdec.layers.config import LayerConfig, MLAConfig, MLPConfig
+from specdec.memory.kv_cache import KVCache
+from specdec.policy.settings import Settings
+from specdec.round.state import Requests
 
 _COLLECTIVE = r"= (.*?) (?:all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)\S*\("
 
@@ -54,15 +54,14 @@ def measure(
     def build(target: Transformer, drafter: specdec.Drafter) -> specdec.State:
         settings = Settings.stack([Settings.of([0], specdec.SamplingParams(), target.config, 2)])
         requests = Requests.fresh(target, drafter, jnp.zeros((1, context), jnp.int32), settings)
-        table = jnp.arange(pages)[None]
         cache, draft_cache = (
-            Cache.allocate(model.cache_spec, pages, table, layout, target.dtype)
+            KVCache.allocate(model.memories, lambda _: pages, layout, target.dtype)
             for model in (target, drafter)
         )
-        return specdec.State(requests, cache, draft_cache, draft_tokens)
+        return specdec.State(requests, cache, draft_cache, specdec.Policy(), draft_tokens)
 
     def placed(path: jax.tree_util.KeyPath, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        spec = P("dp", "cp") if "pools" in jax.tree_util.keystr(path) else P()
+        spec = P("dp", "cp") if "stored" in jax.tree_util.keystr(path) else P()
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding(spec))
 
     arguments = target, drafter, jax.eval_shape(build, target, drafter)
@@ -81,7 +80,7 @@ def deepseek_v3(layers: int) -> tuple[Transformer, MTP]:
         heads=128, q_rank=1536, kv_rank=512, nope_dim=128, rope_dim=64, value_dim=128
     )
     layer = LayerConfig(hidden=7168, attention=attention, mlp=MLPConfig(width=128))
-    config = ModelConfig(
+    config = DecoderConfig(
         family="deepseek_v3", vocab_size=1024, layers=(layer,) * layers, max_length=2**21
     )
     head = MTPConfig(layer=layer, vocab=VocabConfig(size=1024))

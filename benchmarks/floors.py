@@ -8,8 +8,9 @@ import jax
 from benchmarks.attention_shapes import BYTES_PER_SECOND, FLOPS
 from specdec.drafters.dflash import DFlash
 from specdec.drafters.head import NeuralDrafter
-from specdec.models.config import GQAConfig, MoEConfig
-from specdec.models.transformer import DecoderLayer, Transformer
+from specdec.families.decoder import Transformer
+from specdec.layers.config import GQAConfig, MoEConfig
+from specdec.layers.decoder import DecoderLayer
 
 
 def size(tree: Any) -> int:

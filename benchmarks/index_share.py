@@ -29,10 +29,14 @@ from pallas_kernels.products import einsum
 from specdec.checkpoints import save_target
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig, without_index_share
-from specdec.models import config
-from specdec.models.moe import MoE
-from specdec.models.transformer import DecoderLayer, Transformer
-from specdec.models.view import DenseView, Entries, Pool
+from specdec.families.decoder import DecoderConfig, Transformer
+from specdec.layers import config
+from specdec.layers.decoder import DecoderLayer
+from specdec.layers.moe import MoE
+from specdec.memory.dense import DenseView
+from specdec.memory.kind import LayerCache
+from specdec.memory.tokens import Tokens
+from specdec.memory.view import Entries
 
 BATCH, LENGTH, TOP_K, DRAFTS = 8, 96, 12, 5
 DENSE_SHARE = 0.3  # Of the training steps.
@@ -65,7 +69,7 @@ def new_models() -> Models:
     moe = config.MoEConfig(width=32, experts=4, experts_per_token=2, shared_experts=1)
     parts = (full, config.MLPConfig(width=160)), (shared, moe), (full, moe), (shared, moe)
     layers = tuple(config.LayerConfig(hidden=64, attention=a, mlp=mlp) for a, mlp in parts)
-    model = config.ModelConfig(family="glm_moe_dsa", vocab_size=256, layers=layers, max_length=128)
+    model = DecoderConfig(family="glm_moe_dsa", vocab_size=256, layers=layers, max_length=128)
     mtp = MTPConfig(layer=model.mtp_layer, vocab=VocabConfig(size=256), index_share=True)
     rng = np.random.default_rng(0)
 
@@ -80,6 +84,10 @@ def new_models() -> Models:
     return jax.tree.map_with_path(fill, jax.eval_shape(build))
 
 
+def empty(layer: DecoderLayer) -> LayerCache:
+    return LayerCache(Tokens.of(layer.self_attn.cache_spec))
+
+
 class Lesson:
     """A view of whole sequences that also works out how far the indexers are from attention."""
 
@@ -89,17 +97,19 @@ class Lesson:
         self.causal, self.dense = DenseView.over(LENGTH), dense
         self.positions, self.step, self.loss = self.causal.positions, 0, jnp.zeros(())
 
-    def write(self, pool: Pool, entries: Entries) -> Pool:
+    def write(self, cache: LayerCache, entries: Entries) -> LayerCache:
         # Nothing attends to what later draft steps write.
-        return pool if self.step else self.causal.write(pool, entries)
+        return cache if self.step else self.causal.write(cache, entries)
 
-    def choose(self, q: Array, weights: Array, pool: Pool, k: int) -> Array:
-        self.scores = self.causal.index_scores(q, weights, pool)
-        return self.causal.choose(q, weights, pool, k)
+    def select(self, q: Array, weights: Array, cache: LayerCache, k: int) -> Array:
+        self.scores = self.causal.index_scores(q, weights, cache.stored["index_keys"])
+        return self.causal.select(q, weights, cache, k)
 
-    def sparse_mla(self, q: Array, pool: Pool, chosen: Array, scale: float, rank: int) -> Array:
+    def sparse_mla(
+        self, q: Array, cache: LayerCache, chosen: Array, scale: float, rank: int
+    ) -> Array:
         mask = jnp.where(self.dense, self.causal.mask, self.causal.among(chosen))
-        latents = pool["latents"][:, :, 0]
+        latents = cache.stored["latents"][:, :, 0]
         logits = scale * einsum("bqhd,bsd->bqhs", q, latents)
         attention = jax.nn.softmax(logits, where=mask[:, :, None])
         if not self.step:
@@ -108,15 +118,15 @@ class Lesson:
             self.loss -= (teacher * student).sum(axis=-1).mean()
         return einsum("bqhs,bsd->bqhd", attention, latents[..., :rank])
 
-    def narrowed(self, layer: DecoderLayer, x: Array) -> tuple[Any, Pool]:
-        return layer.narrow(jax.lax.stop_gradient(x), self, {})
+    def narrowed(self, layer: DecoderLayer, x: Array) -> tuple[Any, LayerCache]:
+        return layer.narrow(jax.lax.stop_gradient(x), self, empty(layer))
 
 
-def run(layer: DecoderLayer, x: Array, view: Any, pool: Pool) -> tuple[Array, Pool]:
+def run(layer: DecoderLayer, x: Array, view: Any, cache: LayerCache) -> tuple[Array, LayerCache]:
     """The layer, with every expert applied to every token: for four, faster than sorting."""
     if not isinstance(moe := layer.mlp, MoE):
-        return layer(x, view, pool)
-    attended, pool = layer.self_attn(layer.normed(x), view, pool)
+        return layer(x, view, cache)
+    attended, cache = layer.self_attn(layer.normed(x), view, cache)
     h = layer.post_attention_layernorm(x + attended)
     gate, up = (
         einsum("bqi,eoi->bqeo", h, w[...]) for w in (moe.experts.gate_proj, moe.experts.up_proj)
@@ -125,7 +135,7 @@ def run(layer: DecoderLayer, x: Array, view: Any, pool: Pool) -> tuple[Array, Po
     weights = (jax.nn.one_hot(chosen, gate.shape[2]) * weights[..., None]).sum(axis=2)
     inner = jax.nn.silu(gate) * up * weights[..., None]
     routed = einsum("bqei,eoi->bqo", inner, moe.experts.down_proj[...])
-    return x + attended + routed + moe.shared_experts(h, view.layout), pool
+    return x + attended + routed + moe.shared_experts(h, view.layout), cache
 
 
 def losses(models: Models, tokens: Array, dense: Array) -> tuple[Array, Array]:
@@ -141,21 +151,21 @@ def losses(models: Models, tokens: Array, dense: Array) -> tuple[Array, Array]:
 
     x = target.embed_tokens(ahead(0))
     for layer in target.layers:
-        pool: Pool = {}
+        cache = empty(layer)
         if layer.has_indexer:
-            view, pool = lesson.narrowed(layer, x)
-        x, _ = run(layer, x, view, pool)
+            view, cache = lesson.narrowed(layer, x)
+        x, _ = run(layer, x, view, cache)
     hidden = target.norm(x)
 
     x = mtp.layer_input(target, hidden, ahead(1))
-    view, pool = lesson.narrowed(mtp.layer, x)
-    x, pool = run(mtp.layer, x, view, pool)
+    view, cache = lesson.narrowed(mtp.layer, x)
+    x, cache = run(mtp.layer, x, view, cache)
     lesson.step, first = 1, mtp.norm(x)
 
     def later(state: Array, step: Array) -> tuple[Array, Array]:
         lesson.positions = lesson.causal.positions + step
         x = mtp.layer_input(target, state, ahead(step + 1))
-        state = mtp.norm(run(mtp.layer, x, view, pool)[0])
+        state = mtp.norm(run(mtp.layer, x, view, cache)[0])
         return state, nats(state, step + 2)
 
     rest = jax.lax.scan(later, first, jnp.arange(1, DRAFTS))[1]

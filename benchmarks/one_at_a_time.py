@@ -10,7 +10,7 @@ import sys
 import time
 
 import specdec
-from specdec.prompts import read_prompts
+from specdec.text.prompts import read_prompts
 
 
 def tokens_per_second(engine: specdec.Engine, prompts: list[list[int]]) -> float:

@@ -23,14 +23,14 @@ import specdec
 from benchmarks import floors
 from benchmarks.shapes import MODELS, Forced, normal, random_drafter, random_target
 from benchmarks.turns import Measure, Work, finish, take_turns
-from specdec.cache import Cache
-from specdec.compiling import GPU_OPTIONS
 from specdec.engine.programs import Weights
-from specdec.models.config import ModelConfig
-from specdec.models.transformer import Transformer
-from specdec.prefill import Chunk, prefill
-from specdec.settings import Settings
-from specdec.state import Requests, State, Status
+from specdec.families.decoder import DecoderConfig, Transformer
+from specdec.memory.kind import FOREVER
+from specdec.memory.kv_cache import KVCache
+from specdec.policy.settings import Settings
+from specdec.round.compiling import GPU_OPTIONS
+from specdec.round.prefill import Chunk, prefill
+from specdec.round.state import Requests, State, Status
 
 METHODS = {"qwen3-8b": ["eagle3", "dflash"], "deepseek-v2-lite": ["mtp"]}
 ROUNDS, RIGHT, PAGE_SIZE, CHUNK = 8, 2, 64, 4096
@@ -64,10 +64,11 @@ class Program:
         self.tokens = rng.integers(vocab, size=(batch, PAGE_SIZE * pages), dtype="i4")
         self.context = context
 
-        def call(weights: Weights, caches: list[Cache], requests: Requests) -> tuple[Any, Any]:
-            cache, draft_cache = (cache.replace(page_table=self.table) for cache in caches)
-            state, info = run(*weights.models, State(requests, cache, draft_cache, drafts))
-            return [c.replace(page_table=None) for c in (state.cache, state.draft_cache)], info
+        def call(weights: Weights, caches: list[KVCache], requests: Requests) -> tuple[Any, Any]:
+            cache, draft_cache = (c.replace(page_tables={FOREVER: self.table}) for c in caches)
+            state = State(requests, cache, draft_cache, specdec.Policy(), drafts)
+            state, info = run(*weights.models, state)
+            return [c.replace(page_tables={}) for c in (state.cache, state.draft_cache)], info
 
         inputs = jax.eval_shape(partial(self._inputs, params=GREEDY), models)
         self._lowered = jax.jit(call, donate_argnums=1).lower(Weights.of(*models), *inputs)
@@ -88,17 +89,15 @@ class Program:
 
     def _inputs(self, models: Models, params: specdec.SamplingParams) -> tuple[Any, Requests]:
         target, layout, full = models[0], specdec.Layout(), np.ones(len(self.table), np.int32)
-        allocate = partial(Cache.allocate, pages=self.table.size, page_table=None, layout=layout)
-        shapes = jax.eval_shape(
-            lambda: [allocate(m.cache_spec, dtype=target.dtype) for m in models]
-        )
+        allocate = partial(KVCache.allocate, pages=lambda _: self.table.size, layout=layout)
+        shapes = jax.eval_shape(lambda: [allocate(m.memories, dtype=target.dtype) for m in models])
         row = Settings.of([0] * self.context, params, target.config, target.config.max_length)
         requests = Requests.fresh(*models, self.tokens, Settings.stack([row] * len(full)))
         requests = requests.replace(lengths=full * self.context, status=full * Status.RUNNING)
         return jax.tree.map(lambda x: normal(0, x.shape, x.dtype), shapes), jax.device_put(requests)
 
 
-def time_rounds(config: ModelConfig, method: str, batch: int, context: int) -> Measure:
+def time_rounds(config: DecoderConfig, method: str, batch: int, context: int) -> Measure:
     def build() -> dict[str, Any]:
         target, plain = random_target(config), specdec.Plain()
         whole, free = Forced(random_drafter(method, target), RIGHT), Forced(plain, RIGHT)
@@ -130,7 +129,7 @@ def time_rounds(config: ModelConfig, method: str, batch: int, context: int) -> M
     return measure
 
 
-def time_prefill(config: ModelConfig, length: int) -> Measure:
+def time_prefill(config: DecoderConfig, length: int) -> Measure:
     """One prompt, in chunks as large as the engine's, up to its first token."""
 
     def run(target: Transformer, drafter: specdec.Drafter, state: State) -> tuple[State, Any]:

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.rounds import seconds
-from specdec import Draft, SamplingParams, loops
-from specdec.compiling import GPU_OPTIONS
-from specdec.sampling import choose_draft
-from specdec.settings import Settings
+from specdec import Draft, Policy, SamplingParams, Trial, loops
+from specdec.policy.sampling import sample_draft
+from specdec.policy.settings import Settings
+from specdec.policy.verify import verify
+from specdec.round.compiling import GPU_OPTIONS
 from specdec.testing import tiny_target
-from specdec.verify import verify
 
 ROUNDS = 8
 KINDS = {
@@ -40,11 +40,13 @@ def rounds(target: jax.Array, drafter: jax.Array, settings: Settings) -> jax.Arr
         p, q, lengths = jax.lax.optimization_barrier((target, drafter, lengths))
 
         def draft_one(_: None, index: jax.Array) -> tuple[None, tuple[jax.Array, jax.Array]]:
-            token, logits = choose_draft(q[:, index, None], settings, lengths[:, None] + 1 + index)
+            token, logits = sample_draft(q[:, index, None], settings, lengths[:, None] + 1 + index)
             return None, (token[:, 0], logits[:, 0])
 
         draft = Draft.chain(*loops.scan(draft_one, None, jnp.arange(drafts))[1])
-        verdict = verify(p, draft, settings, jnp.zeros((batch, 1), int), lengths, drafts)
+        verdict = verify(
+            Policy(), Trial(draft, jnp.zeros((batch, 1), int), lengths, settings), p, drafts
+        )
         return lengths + 1 + verdict.tokens.sum(axis=1) % 2
 
     return jax.lax.fori_loop(0, ROUNDS, one_round, jnp.zeros(batch, int))

@@ -20,13 +20,13 @@ from specdec.drafters.eagle3 import Eagle3, Eagle3Config
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig
 from specdec.drafters.wrapper import Wrapper
-from specdec.models import config as c
-from specdec.models.transformer import Transformer
-from specdec.models.view import Pools
+from specdec.families.decoder import DecoderConfig, Transformer
+from specdec.layers import config as c
+from specdec.memory.kind import Caches
 
 
-def _model(family: str, vocab: int, *layers: c.LayerConfig) -> c.ModelConfig:
-    return c.ModelConfig(family=family, vocab_size=vocab, layers=layers, max_length=32_768)
+def _model(family: str, vocab: int, *layers: c.LayerConfig) -> DecoderConfig:
+    return DecoderConfig(family=family, vocab_size=vocab, layers=layers, max_length=32_768)
 
 
 def _layer(hidden: int, attention: Any, mlp: int | c.MoEConfig) -> c.LayerConfig:
@@ -59,7 +59,7 @@ def _random[M](build: Callable[..., M], config: object) -> M:
     return jax.tree.unflatten(structure, weights)
 
 
-def random_target(config: c.ModelConfig) -> Transformer:
+def random_target(config: DecoderConfig) -> Transformer:
     target = _random(Transformer, config)
     assert target.lm_head is not None
     target.embed_tokens.weight[...] = 512 * jnp.roll(target.head, -1, axis=0)
@@ -104,11 +104,11 @@ class Forced(Wrapper):
         self.right, self.zero = right, nnx.data(jnp.int32(0))
 
     def propose(
-        self, target: Transformer, pools: Pools, carry: Carry, context: Context
-    ) -> tuple[Draft, Pools]:
-        draft, pools = self.inner.propose(target, pools, carry, context)
+        self, target: Transformer, caches: Caches, carry: Carry, context: Context
+    ) -> tuple[Draft, Caches]:
+        draft, caches = self.inner.propose(target, caches, carry, context)
         ahead = jnp.arange(context.draft_tokens)
         tokens = context.anchor[:, None] + 1 + ahead + 100 * (ahead >= self.right)
         # The compiler cannot know that this is zero, so it must keep the real drafts.
         tokens = (tokens + self.zero * draft.tokens.sum()) % target.config.vocab_size
-        return draft.replace(tokens=tokens, valid=jnp.ones(tokens.shape, bool)), pools
+        return draft.replace(tokens=tokens, valid=jnp.ones(tokens.shape, bool)), caches

@@ -14,16 +14,18 @@ from jax import Array
 
 from benchmarks import sparse
 from benchmarks.sparse import DRAFTS, LENGTH, PAGE_SIZE, TOP_K, Timers, normal
-from specdec import Layout, SamplingParams, State, step
-from specdec.cache import Cache
-from specdec.compiling import GPU_OPTIONS
+from specdec import Layout, Policy, SamplingParams, State, step
 from specdec.drafters import index_share
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig, without_index_share
-from specdec.models import config
-from specdec.models.transformer import Transformer
-from specdec.settings import Settings
-from specdec.state import Requests, Status
+from specdec.families.decoder import DecoderConfig, Transformer
+from specdec.layers import config
+from specdec.memory.kind import FOREVER, LayerCache
+from specdec.memory.kv_cache import KVCache
+from specdec.memory.tokens import Tokens
+from specdec.policy.settings import Settings
+from specdec.round.compiling import GPU_OPTIONS
+from specdec.round.state import Requests, Status
 
 PAGES = LENGTH // PAGE_SIZE + 2  # Room for the rounds that are timed.
 LAYOUT = Layout(page_size=PAGE_SIZE, implementation="mosaic_gpu")
@@ -32,20 +34,20 @@ LAYOUT = Layout(page_size=PAGE_SIZE, implementation="mosaic_gpu")
 def time_drafter(batch: int) -> Timers:
     """A round's indexer and attention calls in the MTP layer, without its projections."""
 
-    def one_round(mode: str, inputs: list[Any], cache: Cache, lengths: Array) -> list[Array]:
-        (pool,), ones = cache.pools, jnp.ones_like(lengths)
+    def one_round(mode: str, inputs: list[Any], cache: KVCache, lengths: Array) -> list[Array]:
+        (pool,), ones = cache.layers, jnp.ones_like(lengths)
         # Draft-extend, in which every draft was accepted, and then the later steps.
         views = [cache.view(lengths - DRAFTS - 1, ones + DRAFTS, jnp.arange(DRAFTS + 1))]
         views += [cache.view(lengths + i, ones, jnp.arange(1)) for i in range(DRAFTS - 1)]
         outs, chosen = [], None
         for index, (view, (q, *indexing)) in enumerate(zip(views, inputs, strict=True)):
-            choose = functools.partial(view.choose, *indexing, pool, TOP_K)
+            choose = functools.partial(view.select, *indexing, pool, TOP_K)
             if index == 0 or mode == "unshared":
                 chosen = choose()
             elif index == 1:
                 seed = chosen[:, -1]
                 if mode == "shared":
-                    seed = index_share.or_else(seed, lengths, True, lambda f=choose: f()[:, 0])
+                    seed = index_share.seed_or_else(seed, lengths, lambda f=choose: f()[:, 0])[0]
                 chosen = seed[:, None]
             outs.append(view.sparse_mla(q, pool, chosen, sparse.SCALE, sparse.RANK))
         return outs
@@ -57,10 +59,11 @@ def time_drafter(batch: int) -> Timers:
             normal(batch, rows, sparse.INDEX_HEADS, dtype="f4"),
         )
 
-    def cache() -> Cache:
+    def cache() -> KVCache:
         widths = {"latents": sparse.WIDTH, "index_keys": sparse.INDEX_WIDTH}
         pool = {name: normal(batch * PAGES, PAGE_SIZE, width) for name, width in widths.items()}
-        return Cache((pool,), sparse.shuffled_table(batch, PAGES), LAYOUT)
+        layer = LayerCache(Tokens.of({name: (1, width) for name, width in widths.items()}), pool)
+        return KVCache((layer,), {FOREVER: sparse.shuffled_table(batch, PAGES)}, LAYOUT)
 
     caches = [cache() for _ in range(sparse.pool_count(batch))] * 4
     lengths = jax.device_put(np.full(batch, LENGTH, np.int32))
@@ -71,7 +74,7 @@ def time_drafter(batch: int) -> Timers:
     return {mode: sparse.timer(functools.partial(one_round, mode), calls) for mode in modes}
 
 
-def glm_shaped() -> config.ModelConfig:
+def glm_shaped() -> DecoderConfig:
     """GLM-5.2 with 4 layers for its 78, one of them with an indexer, and 16 experts for its 256."""
     rope = config.RopeConfig(theta=8e6, interleaved=True)
     shared = config.MLAConfig(
@@ -84,7 +87,7 @@ def glm_shaped() -> config.ModelConfig:
         attention=dataclasses.replace(shared, indexer=indexer), mlp=config.MLPConfig(width=12288)
     )
     layers = (first, *[layer(attention=shared, mlp=moe)] * 3)
-    return config.ModelConfig(
+    return DecoderConfig(
         family="glm_moe_dsa", vocab_size=154_880, layers=layers, max_length=PAGES * PAGE_SIZE
     )
 
@@ -102,20 +105,21 @@ def time_round(batch: int) -> Timers:
     def build() -> tuple[Transformer, MTP, Any]:
         options: dict[str, Any] = {"rngs": nnx.Rngs(0), "dtype": jnp.bfloat16}
         target, drafter = Transformer(model, **options), MTP(mtp, **options)
-        specs = target.cache_spec, drafter.cache_spec
-        pools = [Cache.allocate(s, batch * PAGES, table, LAYOUT, target.dtype).pools for s in specs]
-        return target, drafter, pools
+        pages = {"pages": lambda _: batch * PAGES, "layout": LAYOUT, "dtype": target.dtype}
+        caches = [KVCache.allocate(model.memories, **pages).layers for model in (target, drafter)]
+        return target, drafter, caches
 
-    def state_for(target: Transformer, drafter: MTP, pools: Any) -> State:
+    def state_for(target: Transformer, drafter: MTP, caches: Any) -> State:
         carry = jax.eval_shape(lambda t, d: d.init_carry(t, batch), target, drafter)
         carry = jax.tree.map(lambda x: np.full(x.shape, -1, x.dtype), carry)
         lengths, status = (np.full(batch, x, np.int32) for x in (LENGTH, Status.RUNNING))
         requests = Requests(tokens, lengths, status, settings, carry)
-        return State(requests, *(Cache(p, np.asarray(table), LAYOUT) for p in pools), DRAFTS)
+        cache, draft_cache = (KVCache(x, {FOREVER: np.asarray(table)}, LAYOUT) for x in caches)
+        return State(requests, cache, draft_cache, Policy(), DRAFTS)
 
-    def arguments(label: str, target: Transformer, drafter: MTP, pools: Any) -> tuple[Any, ...]:
+    def arguments(label: str, target: Transformer, drafter: MTP, caches: Any) -> tuple[Any, ...]:
         drafter = drafter if label == "shared" else without_index_share(drafter)
-        return target, drafter, state_for(target, drafter, pools)
+        return target, drafter, state_for(target, drafter, caches)
 
     # Nothing is allocated before this measurement's turn: the others need the card.
     table = sparse.shuffled_table(batch, PAGES)
@@ -140,7 +144,7 @@ def time_round(batch: int) -> Timers:
         requests = jax.device_get(state.requests)
         assert (requests.status == Status.RUNNING).all(), "a request met NaN, or ran out of room"
         if label == "shared":
-            assert index_share.is_valid(requests.carry.seed, requests.lengths).all()
+            assert index_share.valid_seed(requests.carry.seed, requests.lengths).all()
         return result
 
     return {label: functools.partial(measure, label) for label in programs}

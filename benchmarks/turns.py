@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from specdec.compiling import GPU_OPTIONS
+from specdec.round.compiling import GPU_OPTIONS
 
 IN_ORDER = {name: value for name, value in GPU_OPTIONS.items() if value != "CONCURRENT"}
 """The engine's options, but calls that a benchmark only repeats must not overlap."""

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from specdec import Draft, Engine, Tree, init
-from specdec.drafters.wrapper import Wrapper
+from specdec import Draft, Engine, Tree, Wrapper, init
+from specdec.memory.kind import FOREVER
+from specdec.memory.kv_cache import KVCache
 from specdec.testing import checks, tiny_drafter, tiny_target
 from specdec.testing.reference import reference_logits
 
@@ -79,8 +80,8 @@ class Scripted(Wrapper):
         self.answers = nnx.data(jnp.asarray(answers))
         self.script = nnx.data(jnp.asarray(script))
 
-    def propose(self, target, pools, carry, context):
-        draft, pools = self.inner.propose(target, pools, carry, context)
+    def propose(self, target, caches, carry, context):
+        draft, caches = self.inner.propose(target, caches, carry, context)
         lengths, ahead = context.lengths[:, None], jnp.arange(context.draft_tokens)
         known = min(context.tokens.shape[1], self.answers.shape[1])
         agrees = context.tokens[:, None, :known] == self.answers[:, :known]
@@ -88,7 +89,7 @@ class Scripted(Wrapper):
         right = jnp.take_along_axis(self.answers[mine], lengths + 1 + ahead, 1, mode="clip")
         wrong = ahead >= self.script[lengths % len(self.script)]
         tokens = (right + wrong) % target.config.vocab_size
-        return Draft(tokens, jnp.ones(tokens.shape, bool), draft.logits, draft.vocab), pools
+        return Draft(tokens, jnp.ones(tokens.shape, bool), draft.logits, draft.vocab), caches
 
 
 def scripted_pair(name, prompts, script=(0, 3, 1, 3, 0, 2, 3)):
@@ -99,11 +100,17 @@ def scripted_pair(name, prompts, script=(0, 3, 1, 3, 0, 2, 3)):
     return target, Scripted(drafter, target, prompts, script)
 
 
-def poisoned(pools):
+def poisoned(caches):
     def fill(x):
         return jax.device_put(np.full(x.shape, np.nan, x.dtype), x.sharding)
 
-    return jax.tree.map(fill, pools)
+    return jax.tree.map(fill, caches)
+
+
+def paged(memories, table, layout, pages=10):
+    """A cache full of NaN, in which requests have the pages of `table`."""
+    cache = KVCache.allocate(memories, lambda retention: pages, layout, jnp.float32)
+    return cache.replace(layers=poisoned(cache.layers), page_tables={FOREVER: jnp.array(table)})
 
 
 def engine_for(target, drafter, tokenizer=None, **options):

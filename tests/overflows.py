@@ -21,7 +21,7 @@ class Insisting(Drafter):
     def __init__(self, token, tree):
         self.token, self.tree = token, tree
 
-    def propose(self, target, pools, carry, context):
+    def propose(self, target, caches, carry, context):
         tokens = jnp.full((len(context.tokens), 3), self.token)
         parents = jnp.broadcast_to(jnp.array([-1, 0, 0]), tokens.shape) if self.tree else None
-        return Draft(tokens, jnp.ones(tokens.shape, bool), parents=parents), pools
+        return Draft(tokens, jnp.ones(tokens.shape, bool), parents=parents), caches

@@ -10,19 +10,20 @@ import pytest
 import specdec
 from pallas_kernels import merge, paged_gqa, paged_mla
 from specdec import Layout, local_seq_lens, make_mesh
-from specdec.cache import Cache
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig
-from specdec.models.config import (
+from specdec.families.decoder import DecoderConfig, Transformer
+from specdec.layers.config import (
     GQAConfig,
     IndexerConfig,
     LayerConfig,
     MLAConfig,
     MLPConfig,
-    ModelConfig,
     MoEConfig,
 )
-from specdec.models.transformer import Transformer
+from specdec.memory.kind import FOREVER, LayerCache
+from specdec.memory.kv_cache import KVCache
+from specdec.memory.tokens import Tokens
 from specdec.testing.reference import reference_draft, reference_logits
 from specdec.testing.tiny import randomized
 from tests.helpers import engine_for, prompts_of
@@ -53,7 +54,7 @@ def test_a_deepseek_shaped_model_with_mtp_runs_through_the_mla_kernel(mesh):
     # Every expert is chosen, or rounding would now and then route a token otherwise.
     experts = MoEConfig(width=128, experts=4, experts_per_token=4, shared_experts=1)
     routed = LayerConfig(hidden=512, attention=MLA, mlp=experts)
-    config = ModelConfig(
+    config = DecoderConfig(
         family="deepseek_v3", vocab_size=16, layers=(dense, routed), max_length=512
     )
     head = MTPConfig(layer=routed, vocab=VocabConfig(size=16))
@@ -111,7 +112,7 @@ def test_eight_ranks_shards_run_in_turn_and_merged_equal_the_whole(kind, interle
 @pytest.mark.parametrize("kind", ATTENTIONS)
 def test_a_float16_overflow_spoils_only_the_tokens_that_attend_to_it(kind, tree):
     layer = LayerConfig(hidden=512, attention=ATTENTIONS[kind], mlp=MLPConfig(width=512))
-    config = ModelConfig(family="test", vocab_size=VOCAB, layers=(layer,) * 3, max_length=512)
+    config = DecoderConfig(family="test", vocab_size=VOCAB, layers=(layer,) * 3, max_length=512)
 
     def overflowing(token):
         target = randomized(lambda rngs: Transformer(config, rngs=rngs, dtype=jnp.float16))
@@ -130,8 +131,9 @@ def test_a_float16_overflow_spoils_only_the_tokens_that_attend_to_it(kind, tree)
 
 
 def test_a_write_past_4_gib_lands_in_its_slot():
-    cache = Cache((), jnp.array([[58_300]]), Layout())
+    cache = KVCache((), {FOREVER: jnp.array([[58_300]])}, Layout())
     view = cache.view(jnp.array([5]), jnp.array([1]), jnp.arange(1))
-    pool = {"latents": jnp.zeros((58_400, 64, 576), jnp.bfloat16)}
-    written = jax.jit(view.write, donate_argnums=0)(pool, {"latents": jnp.ones((1, 1, 1, 576))})
-    assert np.argwhere(written["latents"][..., 0]).tolist() == [[58_300, 5]]
+    stored = {"latents": jnp.zeros((58_400, 64, 576), jnp.bfloat16)}
+    layer = LayerCache(Tokens.of({"latents": (1, 576)}), stored)
+    written = jax.jit(view.write, donate_argnums=0)(layer, {"latents": jnp.ones((1, 1, 1, 576))})
+    assert np.argwhere(written.stored["latents"][..., 0]).tolist() == [[58_300, 5]]

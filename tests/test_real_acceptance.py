@@ -4,7 +4,7 @@ import pytest
 
 import specdec
 from specdec.bench.prompts import SHORT
-from specdec.metrics import acceptance_length
+from specdec.engine.metrics import acceptance_length
 
 
 @pytest.mark.slow

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 
 import jax
 
-from specdec import metrics
 from specdec.bench.prompts import SHORT
-from specdec.engine import Engine, Result
+from specdec.engine import Engine, Result, metrics
 from specdec.engine.intake import Prompt
 from specdec.engine.result import sound
-from specdec.params import SamplingParams
+from specdec.policy.params import SamplingParams
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import pydoc_data.topics
 
-from specdec.engine.text import Tokenizer
 from specdec.errors import SpecdecError
+from specdec.text.tokenizer import Tokenizer
 
 SHORT = [
     ("chat", "I have a free Saturday and a bicycle. Suggest a plan for the day."),

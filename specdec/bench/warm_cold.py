@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from specdec.bench.prompts import long_prompts
 from specdec.engine import Engine
 from specdec.engine.intake import Prompt
+from specdec.engine.metrics import acceptance_length
+from specdec.engine.options import OptionKeywords
 from specdec.engine.result import sound
-from specdec.metrics import acceptance_length
-from specdec.params import SamplingParams
-from specdec.state import round_reach
+from specdec.policy.params import SamplingParams
+from specdec.round.start import round_reach
 
-_ARMS: dict[str, dict[str, object]] = {
+_ARMS: dict[str, OptionKeywords] = {
     "shared": {"draft_cache": "shared", "prefix_cache": True},
     "separate": {"draft_cache": "separate", "prefix_cache": True},
     "separate-blind": {"draft_cache": "separate-blind", "prefix_cache": True},

@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from specdec.checkpoints import speculators
-from specdec.checkpoints.layers import SLIDING
 from specdec.checkpoints.reading import Reading
 from specdec.checkpoints.vocabulary import read_vocabulary
 from specdec.drafters.dflash import DFlashConfig
 from specdec.drafters.dspark import DSparkConfig
-from specdec.models.config import LayerConfig, ModelConfig
+from specdec.families.keys.gqa import SLIDING
+from specdec.families.target import TargetConfig
+from specdec.layers.config import LayerConfig
 
 FAMILIES = ("qwen3",)
 
@@ -92,7 +93,7 @@ def _taps(reading: Reading, layers: tuple[LayerConfig, ...]) -> tuple[list[int],
     if "target_layer_ids" in reading.config:
         return reading.layer_outputs("target_layer_ids"), "target_layer_ids + 1"
     # One tap for each of the drafter's layers, spread from layer 1 to the third from the end.
-    depth, gaps = len(reading.target.layers), len(layers) - 1
+    depth, gaps = reading.target.depth, len(layers) - 1
     ids = [round(1 + i * (depth - 4) / gaps) for i in range(gaps + 1)] if gaps else [depth // 2]
     return [layer + 1 for layer in ids], "DFlash's default"
 
@@ -104,9 +105,9 @@ def fits_zlab(config: DFlashConfig) -> bool:
 
 
 def write_zlab(
-    config: DFlashConfig, decoder: dict[str, Any], target: ModelConfig
+    config: DFlashConfig, decoder: dict[str, Any], target: TargetConfig
 ) -> dict[str, Any]:
-    depth = len(target.layers)
+    depth = target.depth
     keys = decoder | {
         "architectures": ["DFlashDraftModel"],
         "block_size": config.block_size,
@@ -126,12 +127,12 @@ def write_zlab(
 
 
 def write_speculators(
-    config: DFlashConfig, decoder: dict[str, Any], target: ModelConfig, name: str | None
+    config: DFlashConfig, decoder: dict[str, Any], target: TargetConfig, name: str | None
 ) -> dict[str, Any]:
     method = "dspark" if isinstance(config, DSparkConfig) else "dflash"
     drafts = config.block_size - (not config.sample_from_anchor)
     keys = speculators.envelope(method, decoder, drafts, target, name) | {
-        _AUX_IDS: [tap % (len(target.layers) + 1) for tap in config.taps],
+        _AUX_IDS: [tap % (target.depth + 1) for tap in config.taps],
         "block_size": config.block_size,
         "mask_token_id": config.mask_token_id,
         "sample_from_anchor": config.sample_from_anchor,

@@ -20,7 +20,7 @@ from specdec.drafters.eagle import Eagle, EagleConfig
 from specdec.drafters.eagle3 import Eagle3, Eagle3Config
 from specdec.drafters.model import ModelDrafter
 from specdec.drafters.mtp import MTP, MTPConfig
-from specdec.models.transformer import Transformer
+from specdec.families.target import Target
 
 _CLASSES: dict[type, Any] = {
     EagleConfig: Eagle,
@@ -35,7 +35,7 @@ _TARGETS_COPIES = {"verifier_norm.weight", "verifier_lm_head.weight"}
 
 def load_drafter(
     source: Source,
-    target: Transformer,
+    target: Target,
     *,
     place: Place | None = None,
     taps: Sequence[int] | None = None,
@@ -75,14 +75,14 @@ def load_drafter(
 
 
 def _small_model(
-    folder: Path, reading: Reading, target: Transformer, place: Place | None
+    folder: Path, reading: Reading, target: Target, place: Place | None
 ) -> tuple[Drafter, list[str]]:
     size, target_size = reading.config.size("vocab_size"), target.config.vocab_size
     # Sizes of one family pad the same vocabulary to slightly different lengths.
     if abs(size - target_size) > target_size // 100:
         reading.expect("vocabulary size", size, target_size)
     model = load_target(folder, dtype=target.dtype, place=place)
-    notes = [f"a {len(model.layers)}-layer {model.config.family} model, which borrows nothing"]
+    notes = [f"a {model.config.depth}-layer {model.config.family} model, which borrows nothing"]
     if size != target_size:
         notes.append(f"drafts from the {min(size, target_size)} token ids that both models have")
     return ModelDrafter(model), notes

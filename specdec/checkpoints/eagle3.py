@@ -3,11 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from specdec.checkpoints import families, speculators
+from specdec.checkpoints import speculators
 from specdec.checkpoints.reading import Reading
 from specdec.checkpoints.vocabulary import read_vocabulary
 from specdec.drafters.eagle3 import Eagle3Config
-from specdec.models.config import LayerConfig, ModelConfig
+from specdec.families.registry import DECODERS
+from specdec.families.target import TargetConfig
+from specdec.layers.config import LayerConfig
 
 FAMILIES = ("llama", "qwen3")
 
@@ -45,7 +47,7 @@ def read(reading: Reading) -> Eagle3Config:
 def _layers(reading: Reading) -> tuple[LayerConfig, ...]:
     config = reading.config
     if reading.is_speculators:
-        return reading.layers(config.choice("model_type", "qwen3", *families.FAMILIES))
+        return reading.layers(config.choice("model_type", "qwen3", *DECODERS))
     if "Deepseek" in reading.architecture:
         # These configs are copies of the target's, experts included, but the MLP is always dense.
         dense = {"mlp_layer_types": ["dense"] * config.size("num_hidden_layers")}
@@ -55,7 +57,7 @@ def _layers(reading: Reading) -> tuple[LayerConfig, ...]:
 
 
 def _taps(reading: Reading) -> tuple[list[int], str]:
-    config, depth = reading.config, len(reading.target.layers)
+    config, depth = reading.config, reading.target.depth
     if "target_layer_ids" in config:
         return reading.layer_outputs("target_layer_ids"), "target_layer_ids + 1"
     if (short := _AUX_IDS.removeprefix("eagle_")) in config:
@@ -81,8 +83,8 @@ def spelling(reading: Reading, path: str) -> str:
 
 
 def write(
-    config: Eagle3Config, decoder: dict[str, Any], target: ModelConfig, name: str | None
+    config: Eagle3Config, decoder: dict[str, Any], target: TargetConfig, name: str | None
 ) -> dict[str, Any]:
     keys = speculators.envelope("eagle3", decoder, _SUGGESTED_DRAFTS, target, name)
-    keys[_AUX_IDS] = [tap % (len(target.layers) + 1) for tap in config.taps]
+    keys[_AUX_IDS] = [tap % (target.depth + 1) for tap in config.taps]
     return keys | {flag: getattr(config, flag) for flag in _FLAGS}

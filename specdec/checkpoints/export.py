@@ -7,10 +7,7 @@ from typing import Any
 from jax.typing import DTypeLike
 
 from specdec.checkpoints import dflash, eagle, eagle3, mtp
-from specdec.checkpoints.families import FAMILIES
 from specdec.checkpoints.folder import write_folder
-from specdec.checkpoints.json_config import JsonConfig
-from specdec.checkpoints.layers import write_layers
 from specdec.checkpoints.methods import EXTRAS, identify, read_method
 from specdec.checkpoints.reading import Reading, flattened
 from specdec.checkpoints.source import Source
@@ -22,13 +19,14 @@ from specdec.drafters.eagle import Eagle
 from specdec.drafters.eagle3 import Eagle3
 from specdec.drafters.mtp import MTP
 from specdec.errors import CheckpointError
-from specdec.models.config import ModelConfig
-from specdec.models.transformer import Transformer
+from specdec.families.keys.json_config import JsonConfig
+from specdec.families.registry import DECODERS, write_layers
+from specdec.families.target import Target, TargetConfig
 
 
 def save_drafter(
     drafter: Drafter,
-    target: Transformer,
+    target: Target,
     folder: Source,
     *,
     target_name: str | None = None,
@@ -67,7 +65,7 @@ def save_drafter(
     config["dtype"] = stored.name
     if drafter.config.vocab.draft_size or "speculators_config" in config:
         config["draft_vocab_size"] = drafter.config.vocab.draft_size or model.vocab_size
-    config["specdec"] |= {"target_family": model.family, "target_layers": len(model.layers)}
+    config["specdec"] |= {"target_family": model.family, "target_layers": model.depth}
     config["specdec"]["borrows_head"] = HEAD not in tensors
 
     # Reading it back checks it against the target, and shows what the layout could not say.
@@ -83,19 +81,19 @@ def save_drafter(
 
 
 def _config(
-    drafter: Eagle | Eagle3 | DFlash | MTP, target: ModelConfig, name: str | None, owns_ends: bool
+    drafter: Eagle | Eagle3 | DFlash | MTP, target: TargetConfig, name: str | None, owns_ends: bool
 ) -> dict[str, Any]:
     ours: dict[str, Any] = {}
 
     def decoder(layers: Any, *published: str) -> dict[str, Any]:
-        keys = write_layers(layers, *dict.fromkeys([*published, *FAMILIES]))
+        keys = write_layers(layers, *dict.fromkeys([*published, *DECODERS]))
         if keys["model_type"] not in published:
             ours["family"] = keys["model_type"]
         sizes = {"vocab_size": drafter.config.vocab.size}
         return keys | sizes | {"max_position_embeddings": target.max_length}
 
     if isinstance(drafter, MTP):
-        keys = mtp.write(decoder([drafter.config.layer], *FAMILIES)) | mtp.sharing_keys(drafter)
+        keys = mtp.write(decoder([drafter.config.layer], *DECODERS)) | mtp.sharing_keys(drafter)
     elif isinstance(drafter, Eagle):
         keys = eagle.write(drafter.config, decoder(drafter.config.layers, *eagle.FAMILIES))
     elif isinstance(drafter, Eagle3):

@@ -12,9 +12,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.source import Source
 from specdec.errors import CheckpointError
+from specdec.families.keys.json_config import JsonConfig
 
 FORMAT_VERSION = 1
 """Of the `specdec` block in the configs written here. Raise it when a reader must know more."""

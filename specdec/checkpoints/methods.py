@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from specdec.checkpoints import dflash, eagle, eagle3, mtp
-from specdec.checkpoints.families import FAMILIES
-from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.reading import Reading
+from specdec.families.keys.json_config import JsonConfig
+from specdec.families.registry import FAMILIES
 
 _READERS: dict[str, Callable[[Reading], Any]] = {
     "eagle": eagle.read,
@@ -69,7 +69,7 @@ def identify(reading: Reading) -> str:
     if architecture and architecture not in {family.architecture for family in FAMILIES.values()}:
         raise config.error(f"the drafter architecture {architecture} is not supported")
     # The original EAGLEs call themselves plain language models.
-    if "model" in roots:
+    if "model" in roots or not roots & {"fc", "midlayer", "layers"}:
         return "model"
     is_third = "midlayer" in roots or "draft_vocab_size" in config
     return "eagle3" if is_third or "layers.0.hidden_norm.weight" in reading.tensors else "eagle"
@@ -80,7 +80,7 @@ def read_method(reading: Reading, method: str) -> Any:
     ours, target = reading.config.section("specdec"), reading.target
     if unknown := ours.values.keys() - _BLOCK_KEYS - EXTRAS.keys():
         raise ours.error(f"the specdec block has the unknown key {min(unknown)}")
-    depth = len(target.layers)
+    depth = target.depth
     reading.expect("family", ours.text("target_family", target.family), target.family)
     reading.expect("number of layers", ours.size("target_layers", depth), depth)
     if reading.taps is None and "taps" in ours:

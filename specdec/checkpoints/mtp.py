@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from specdec.checkpoints.families import family_name
 from specdec.checkpoints.folder import read_config
-from specdec.checkpoints.json_config import JsonConfig
-from specdec.checkpoints.layers import read_layers
 from specdec.checkpoints.reading import Reading
 from specdec.checkpoints.source import Source, resolve
 from specdec.checkpoints.tensors import read_tensors, same, tensor_names
@@ -17,7 +14,9 @@ from specdec.checkpoints.weights import Place, fill, named_tensors
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig
 from specdec.errors import CheckpointError
-from specdec.models.transformer import Transformer
+from specdec.families.keys.json_config import JsonConfig
+from specdec.families.registry import family_name, read_layers
+from specdec.families.target import Target
 
 ARCHITECTURE = "SpecdecMTP"
 INDEX_SHARE = "index_share_for_mtp_iteration"
@@ -35,12 +34,12 @@ def layer_count(config: JsonConfig) -> int:
 def has_mtp(source: Source) -> bool:
     """Whether a target's checkpoint holds MTP weights. Its config may claim ones that were cut."""
     folder = resolve(source)
-    prefix = _prefix(read_config(folder).size("num_hidden_layers"))
+    prefix = _prefix(read_config(folder).count("num_hidden_layers", -1))
     return any(name.startswith(prefix) for name in tensor_names(folder))
 
 
 def load_mtp(
-    source: Source, target: Transformer, *, place: Place | None = None
+    source: Source, target: Target, *, place: Place | None = None
 ) -> tuple[MTP, list[str]]:
     """Loads the MTP layer inside the checkpoint that `target` came from.
 
@@ -52,9 +51,9 @@ def load_mtp(
     if not has_mtp(folder):
         raise CheckpointError(
             f"{folder} has no MTP weights (no tensor begins with "
-            f"{_prefix(config.size('num_hidden_layers'))}); choose another drafter"
+            f"{_prefix(model.depth)}); choose another drafter"
         )
-    if (layers := read_layers(config, family_name(config))) != model.layers:
+    if (layers := read_layers(config, family_name(config))) != model.layer_settings:
         raise config.error("this MTP layer was made for another target: the layers differ")
     depth = len(layers)
     tensors = read_tensors(folder, config, lambda name: name.startswith(_prefix(depth)))
@@ -99,14 +98,14 @@ def sharing_keys(mtp: MTP | None) -> dict[str, Any]:
     return {INDEX_SHARE: True} if mtp is not None and mtp.config.index_share else {}
 
 
-def tensors_inside(mtp: MTP, target: Transformer) -> dict[str, np.ndarray]:
+def tensors_inside(mtp: MTP, target: Target) -> dict[str, np.ndarray]:
     """The layer's tensors, named as in the target's checkpoint."""
     if mtp.config.layer != target.config.mtp_layer or mtp.d2t is not None:
         raise CheckpointError(
             "an MTP layer inside a checkpoint must be shaped like the target's last layer and "
             "score the whole vocabulary; save this one on its own, with save_drafter"
         )
-    return named_tensors(mtp, spelling=partial(_spelling, len(target.config.layers)))
+    return named_tensors(mtp, spelling=partial(_spelling, target.config.depth))
 
 
 def _prefix(depth: int) -> str:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from specdec.checkpoints.families import FAMILIES
-from specdec.checkpoints.json_config import JsonConfig
-from specdec.checkpoints.layers import FULL, read_layers
 from specdec.checkpoints.tensors import Tensor
-from specdec.models.config import LayerConfig, ModelConfig
-from specdec.models.transformer import FINAL
+from specdec.families.keys.gqa import FULL
+from specdec.families.keys.json_config import JsonConfig
+from specdec.families.registry import DECODERS, read_layers
+from specdec.families.target import FINAL, TargetConfig
+from specdec.layers.config import LayerConfig
 
 _SECTIONS = ("transformer_layer_config", "eagle_config", "dflash_config")
 
@@ -26,7 +26,7 @@ def flattened(config: JsonConfig) -> JsonConfig:
 class Reading:
     config: JsonConfig
     tensors: dict[str, Tensor]
-    target: ModelConfig
+    target: TargetConfig
     taps: tuple[int, ...] | None = None
     """Overrides the layout's."""
     notes: list[str] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Reading:
 
     def layers(self, family: str) -> tuple[LayerConfig, ...]:
         """The decoder layers: of the layout's `family`, unless specdec saved another."""
-        family = self.config.section("specdec").choice("family", family, *FAMILIES)
+        family = self.config.section("specdec").choice("family", family, *DECODERS)
         # Trainers copy the target's config, and leave its list as long as the target.
         copied = set(self.config.texts("layer_types", ())) == {FULL}
         kinds = {"layer_types": [FULL] * self.config.size("num_hidden_layers")} if copied else {}
@@ -63,10 +63,10 @@ class Reading:
         """Taps that are given as the layers whose outputs they are; -1 is the embedding."""
         # These layouts index transformers' hidden_states, whose last entry is already normed.
         taps = [layer + 1 for layer in self.config.counts(key, least=-1)]
-        return [FINAL if tap == len(self.target.layers) else tap for tap in taps]
+        return [FINAL if tap == self.target.depth else tap for tap in taps]
 
     def choose_taps(self, stated: Sequence[int], reason: str) -> tuple[int, ...]:
-        depth = len(self.target.layers)
+        depth = self.target.depth
         self.expect("number of layers", self.config.size("num_target_layers", depth), depth)
         taps = tuple(stated) if self.taps is None else self.taps
         if not taps or not all(type(tap) is int and FINAL <= tap <= depth for tap in taps):

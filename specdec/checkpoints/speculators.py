@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from specdec.checkpoints.families import FAMILIES
-from specdec.models.config import ModelConfig
+from specdec.families.registry import FAMILIES
+from specdec.families.target import TargetConfig
 
 _ARCHITECTURES = {
     "eagle3": "Eagle3DraftModel",
@@ -13,7 +13,7 @@ _ARCHITECTURES = {
 
 
 def envelope(
-    method: str, decoder: dict[str, Any], drafts: int, target: ModelConfig, name: str | None
+    method: str, decoder: dict[str, Any], drafts: int, target: TargetConfig, name: str | None
 ) -> dict[str, Any]:
     family = FAMILIES.get(target.family)
     return {

@@ -1,6 +1,7 @@
-"""Causal language models in transformers' layout."""
+"""Causal language models in transformers' format."""
 
 import re
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -8,25 +9,23 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from specdec.checkpoints import mtp as mtp_layout
-from specdec.checkpoints.families import FAMILIES, family_name
+from specdec.checkpoints import mtp as mtp_format
 from specdec.checkpoints.folder import read_config, write_folder
-from specdec.checkpoints.json_config import JsonConfig
-from specdec.checkpoints.layers import read_layers, write_layers
 from specdec.checkpoints.source import Source, resolve
-from specdec.checkpoints.tensors import Tensor, read_tensors, same
-from specdec.checkpoints.weights import Place, fill, named_tensors, weight_type
+from specdec.checkpoints.tensors import Tensor, Transposed, read_tensors, same
+from specdec.checkpoints.weights import Place, Spelling, fill, named_tensors, weight_type
 from specdec.drafters.mtp import MTP
-from specdec.models.config import ModelConfig, RopeConfig
-from specdec.models.transformer import Transformer
+from specdec.families.family import HEAD, Family
+from specdec.families.keys.json_config import JsonConfig
+from specdec.families.registry import FAMILIES, family_name, read_target
+from specdec.families.target import Target
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _IS_DRAFTER = "this checkpoint is a drafter, not a target"
 
 
 def load_target(
     source: Source, *, dtype: DTypeLike | None = None, place: Place | None = None
-) -> Transformer:
+) -> Target:
     """Loads a model from a Hub id or a folder, with no conversion step.
 
     Args:
@@ -42,67 +41,62 @@ def load_target(
     config = read_config(folder)
     if "speculators_model_type" in config:
         raise config.error(_IS_DRAFTER)
-    family = family_name(config)
-    layers = read_layers(config, family)
-    extra = range(len(layers), len(layers) + mtp_layout.layer_count(config))
+    family = FAMILIES[family_name(config)]
+    read = partial(read_target, config, eos_ids=_eos_ids(folder, config))
+    depth = read(tied=False).depth
+    extra = range(depth, depth + mtp_format.layer_count(config))
 
     def is_own(name: str) -> bool:
         layer = re.match(r"model\.layers\.(\d+)\.", name)
-        return layer is None or int(layer[1]) not in extra
+        return not re.fullmatch(family.derived, name) and not (layer and int(layer[1]) in extra)
 
-    tensors = read_tensors(folder, config, is_own)
+    tensors = _as_multiplied(read_tensors(folder, config, is_own), family)
     if tensors.keys() & {"fc.weight", "eh_proj.weight"}:
         raise config.error(_IS_DRAFTER)
-    tied = config.flag("tie_word_embeddings") and not _has_own_head(tensors)
+    spelling = _spelling(family, tensors)
+    head, embedding = tensors.get(HEAD), tensors.get(spelling(family.embedding))
+    # As in transformers, a stored head that differs from the embedding overrules the tie flag.
+    has_own_head = head is not None and embedding is not None and not same(head, embedding)
+    tied = config.over(family.defaults).flag("tie_word_embeddings") and not has_own_head
     if tied:
         tensors.pop(HEAD, None)
-    model = ModelConfig(
-        family=family,
-        vocab_size=config.size("vocab_size"),
-        layers=layers,
-        max_length=_max_length(config.over(FAMILIES[family].defaults), layers[0].attention.rope),
-        tied=tied,
-        eos_ids=_eos_ids(folder, config),
-    )
-    dtype = _default_type(tensors) if dtype is None else weight_type(dtype)
-    build = partial(Transformer, model, dtype=dtype)
-    return fill(build, tensors, where=folder, place=place, spelling=_spelling)
+    dtype = _default_type(embedding) if dtype is None else weight_type(dtype)
+    build = partial(family.build, read(tied=tied), dtype=dtype)
+    return fill(build, tensors, where=folder, place=place, spelling=spelling)
 
 
-def save_target(target: Transformer, folder: Source, *, mtp: MTP | None = None) -> Path:
+def save_target(target: Target, folder: Source, *, mtp: MTP | None = None) -> Path:
     """Writes a model, and optionally its MTP layer, as transformers does. No tokenizer is saved."""
     model = target.config
-    family = family_name(JsonConfig({"model_type": model.family}, "the model's family"))
-    config = write_layers(model.layers, family) | {
-        "architectures": [FAMILIES[family].architecture],
+    family = FAMILIES[family_name(JsonConfig({"model_type": model.family}, "the model's family"))]
+    tensors = named_tensors(target, spelling=_spelling(family, [family.prefix]))
+    config = family.write(model) | {
+        "model_type": model.family,
+        "architectures": [family.architecture],
         "dtype": target.dtype.name,
         "vocab_size": model.vocab_size,
-        "max_position_embeddings": model.max_length,
-        "tie_word_embeddings": model.tied,
+        "tie_word_embeddings": HEAD not in tensors,
         "bos_token_id": None,
         "eos_token_id": list(model.eos_ids) or None,
         "num_nextn_predict_layers": int(mtp is not None),
-        **mtp_layout.sharing_keys(mtp),
+        **mtp_format.sharing_keys(mtp),
     }
-    tensors = named_tensors(target, spelling=_spelling)
+    tensors |= {name: x.T for name, x in tensors.items() if re.fullmatch(family.transposed, name)}
     if mtp is not None:
-        tensors |= mtp_layout.tensors_inside(mtp, target)
+        tensors |= mtp_format.tensors_inside(mtp, target)
     return write_folder(folder, config, tensors)
 
 
-def _spelling(path: str) -> str:
-    return path if path == HEAD else f"model.{path}"
+def _spelling(family: Family, names: Iterable[str]) -> Spelling:
+    prefix = family.prefix * any(name.startswith(family.prefix) for name in names)
+    return lambda path: path if path == HEAD else prefix + path
 
 
-def _has_own_head(tensors: dict[str, Tensor]) -> bool:
-    """As in transformers, a stored head that differs from the embedding overrules the tie flag."""
-    return HEAD in tensors and EMBEDDING in tensors and not same(tensors[HEAD], tensors[EMBEDDING])
-
-
-def _max_length(config: JsonConfig, rope: RopeConfig) -> int:
-    # Qwen's recipe for long context adds YaRN and leaves max_position_embeddings as it was.
-    stretched = int(rope.factor * rope.original_length) if rope.kind == "yarn" else 0
-    return max(config.size("max_position_embeddings"), stretched)
+def _as_multiplied(tensors: dict[str, Tensor], family: Family) -> dict[str, Tensor]:
+    return {
+        name: Transposed(tensor) if re.fullmatch(family.transposed, name) else tensor
+        for name, tensor in tensors.items()
+    }
 
 
 def _eos_ids(folder: Path, config: JsonConfig) -> tuple[int, ...]:
@@ -114,8 +108,7 @@ def _eos_ids(folder: Path, config: JsonConfig) -> tuple[int, ...]:
     return tuple(dict.fromkeys(ids))
 
 
-def _default_type(tensors: dict[str, Tensor]) -> DTypeLike:
+def _default_type(embedding: Tensor | None) -> DTypeLike:
     if jax.default_backend() == "cpu":
         return jnp.float32
-    is_half = EMBEDDING in tensors and tensors[EMBEDDING].dtype == jnp.float16
-    return jnp.float16 if is_half else jnp.bfloat16
+    return jnp.float16 if embedding is not None and embedding.dtype == jnp.float16 else jnp.bfloat16

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.pickles import read_pickle
 from specdec.errors import CheckpointError
+from specdec.families.keys.json_config import JsonConfig
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _DTYPES = {
@@ -24,6 +24,7 @@ _DTYPES = {
     "F8_E8M0": "float8_e8m0fnu",
     "I64": "int64",
     "I32": "int32",
+    "U8": "uint8",
     "BOOL": "bool",
 }
 _SCALE = "_scale_inv"
@@ -63,6 +64,22 @@ class Stacked:
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         return np.stack([part[index[1:]] for part in self.parts[index[0]]])
+
+
+@dataclass(frozen=True)
+class Transposed:
+    stored: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape[::-1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.stored.dtype
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        return self.stored[index[::-1]].T
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,15 @@
 """A drafter's embedding, head and vocabulary map: which it ships, and which it borrows."""
 
+from typing import Any
+
 import numpy as np
 
-from specdec.checkpoints.json_config import JsonConfig
 from specdec.checkpoints.reading import Reading
 from specdec.checkpoints.tensors import Tensor, whole
 from specdec.checkpoints.weights import on_host
 from specdec.drafters.head import NeuralDrafter, VocabConfig
-from specdec.models.transformer import Transformer
+from specdec.families.keys.json_config import JsonConfig
+from specdec.families.target import Target
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -93,11 +95,12 @@ def vocabulary_maps(drafter: NeuralDrafter, size: int) -> dict[str, np.ndarray]:
     return {"d2t": offsets, "t2d": _membership(np.arange(len(offsets)) + offsets, size)}
 
 
-def borrowable(drafter: NeuralDrafter, target: Transformer) -> dict[str, np.ndarray]:
+def borrowable(drafter: NeuralDrafter, target: Target) -> dict[str, np.ndarray]:
     """The target's embedding and head rows, where they are what the drafter computes with."""
     rows = slice(None) if drafter.vocab is None else on_host(drafter.vocab)
+    every_id: Any = np.arange(target.config.vocab_size)
     pairs = {
-        EMBEDDING: (drafter.embed_tokens, on_host(target.embed_tokens.weight[...])),
+        EMBEDDING: (drafter.embed_tokens, on_host(target.embed_tokens(every_id))),
         HEAD: (drafter.lm_head, on_host(target.head)[rows]),
     }
     return {

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 
 from specdec.checkpoints.tensors import Stacked, Tensor
 from specdec.errors import CheckpointError
+from specdec.layers.moe import PerExpert
 
 type Place = Callable[[str, tuple[int, ...]], jax.sharding.Sharding | None]
 """Given a weight's path and shape, where it goes. None is the default device."""
@@ -46,7 +47,7 @@ def fill[M: nnx.Module](
     """
     module = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
     weights = _weights(module)
-    names = {path: _names(spelling(path), weight.shape) for path, weight in weights.items()}
+    names = {path: _names(spelling(path), weight) for path, weight in weights.items()}
     expected = {name for group in names.values() for name in group}
     unknown = {name for name in tensors.keys() - expected if not name.endswith(_DERIVED)}
     problems = {"missing": expected - tensors.keys(), "unknown": unknown}
@@ -58,7 +59,7 @@ def fill[M: nnx.Module](
 
     for path, weight in weights.items():
         parts = [tensors[name] for name in names[path]]
-        tensor = Stacked(parts) if len(weight.shape) == 3 else parts[0]
+        tensor = Stacked(parts) if isinstance(weight, PerExpert) else parts[0]
         sharding = None if place is None else place(path, tuple(weight.shape))
         weight.set_value(_on_device(tensor, weight.dtype, sharding))
     return module
@@ -74,8 +75,8 @@ def named_tensors(
         is_router = ".mlp.gate." in path  # rounding it would change which experts run
         if dtype is not None and jnp.issubdtype(value.dtype, jnp.floating) and not is_router:
             value = value.astype(weight_type(dtype))
-        parts = value if value.ndim == 3 else [value]
-        tensors |= dict(zip(_names(spelling(path), value.shape), parts, strict=True))
+        parts = value if isinstance(weight, PerExpert) else [value]
+        tensors |= dict(zip(_names(spelling(path), weight), parts, strict=True))
     return tensors
 
 
@@ -93,11 +94,11 @@ def _weights(module: nnx.Module) -> dict[str, Any]:
     }
 
 
-def _names(name: str, shape: tuple[int, ...]) -> list[str]:
-    if len(shape) < 3:
+def _names(name: str, weight: nnx.Variable) -> list[str]:
+    if not isinstance(weight, PerExpert):
         return [name]
     experts, _, matrix = name.rpartition(".")
-    return [f"{experts}.{index}.{matrix}.weight" for index in range(shape[0])]
+    return [f"{experts}.{index}.{matrix}.weight" for index in range(weight.shape[0])]
 
 
 def _listed(names: set[str], shown: int = 4) -> str:
@@ -106,7 +107,7 @@ def _listed(names: set[str], shown: int = 4) -> str:
 
 
 def _check(tensor: Tensor, weight: Any, label: str) -> None:
-    if tensor.shape != (shape := tuple(weight.shape[-2:])):
+    if tensor.shape != (shape := tuple(weight.shape[isinstance(weight, PerExpert) :])):
         raise CheckpointError(f"{label} has shape {tensor.shape}, but the config implies {shape}")
     if jnp.issubdtype(tensor.dtype, jnp.floating) != jnp.issubdtype(weight.dtype, jnp.floating):
         raise CheckpointError(f"{label} has the unsupported type {tensor.dtype}")

@@ -17,6 +17,8 @@ from specdec.cli import bench, generate, train
 from specdec.errors import SpecdecError
 
 _COMMANDS = {"generate": generate, "train": train, "bench": bench}
+_COMPILED_BYTES = 1 << 30
+"""The most that the compilation cache keeps. The least recently used programs go first."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -59,6 +61,7 @@ def _keep_compiled_programs() -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "specdec" / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jax.config.update("jax_compilation_cache_max_size", _COMPILED_BYTES)
 
 
 def _collect_less_garbage() -> None:

@@ -8,10 +8,10 @@ import jax
 
 from specdec.engine import Engine
 from specdec.engine.loading import DEFAULT_TARGET
-from specdec.errors import SpecdecError
-from specdec.parallel.layout import make_mesh
-from specdec.params import SamplingParams
-from specdec.prompts import Prompt, read_prompts
+from specdec.errors import SpecdecError, whole_number
+from specdec.parallel.layout import MAX_DEVICES, make_mesh
+from specdec.policy.params import SamplingParams
+from specdec.text.prompts import Prompt, read_prompts
 
 
 def add_shared(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
@@ -73,9 +73,10 @@ def params_of(args: argparse.Namespace) -> SamplingParams:
 def engine_of(args: argparse.Namespace, **options: Any) -> Engine:
     mesh = None
     if (args.cp, args.tp) != (1, 1):
+        ranks = whole_number("--cp × --tp", args.cp * args.tp, least=None, most=MAX_DEVICES)
         # A CPU can pose as several devices, unless JAX has started and it is too late to ask.
         with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", max(args.cp * args.tp, 1))
+            jax.config.update("jax_num_cpu_devices", max(ranks, 1))
         mesh = make_mesh(cp=args.cp, tp=args.tp)
     names = ("dtype", "tree", "draft_tokens", "batch_size", "memory_budget", "cp_interleave")
     options |= {name: getattr(args, name) for name in names}

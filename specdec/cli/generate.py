@@ -8,9 +8,9 @@ from typing import Any
 
 from specdec.cli import flags, output
 from specdec.engine import Result
+from specdec.engine.metrics import acceptance_length
 from specdec.engine.result import sound
 from specdec.errors import SpecdecError
-from specdec.metrics import acceptance_length
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

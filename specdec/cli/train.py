@@ -10,9 +10,9 @@ from specdec import checkpoints
 from specdec.cli.output import remark
 from specdec.drafters.head import NeuralDrafter
 from specdec.engine.loading import DEFAULT_TARGET
-from specdec.engine.text import Tokenizer
 from specdec.errors import CheckpointError, SpecdecError
-from specdec.models.transformer import Transformer
+from specdec.families.target import Target
+from specdec.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # optax and orbax take seconds to import, which the other commands should not pay
     from specdec.train import Example, Recipe, Report
@@ -108,7 +108,7 @@ def _check(args: argparse.Namespace) -> None:
         raise SpecdecError(f"{args.out} holds a checkpoint that training would overwrite")
 
 
-def _to_fine_tune(args: argparse.Namespace, folder: Path, target: Transformer) -> NeuralDrafter:
+def _to_fine_tune(args: argparse.Namespace, folder: Path, target: Target) -> NeuralDrafter:
     if args.init == "mtp":
         drafter: object = checkpoints.load_mtp(folder, target)[0]
     else:
@@ -136,7 +136,7 @@ def _method(drafter: NeuralDrafter) -> str:
 
 
 def _examples(
-    args: argparse.Namespace, target: Transformer, tokenizer: Tokenizer | None, recipe: "Recipe"
+    args: argparse.Namespace, target: Target, tokenizer: Tokenizer | None, recipe: "Recipe"
 ) -> list["Example"]:
     from specdec.train import Answers, read_data
 

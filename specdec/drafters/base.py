@@ -4,83 +4,26 @@ A drafter absorbs committed tokens (`extend`) and guesses the next ones (`propos
 cache only through views, so batching, paging, sharding and prefix reuse are not its concern.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
 import jax.numpy as jnp
-from flax import nnx, struct
 from jaxtyping import Array, Bool, Float, Int
 
 from specdec.errors import SpecdecError
-from specdec.models.transformer import FINAL, Transformer
-from specdec.models.view import Entry, LayerSpec, Pools, View
-from specdec.sampling import choose_draft
-from specdec.settings import Settings
+from specdec.families.target import FINAL, Target
+from specdec.memory.declared import Remembering
+from specdec.memory.kind import Caches
+from specdec.memory.view import View
+from specdec.policy.draft import Draft
+from specdec.policy.sampling import sample_draft
+from specdec.policy.settings import Settings
 
 type Carry = Any
 """What `extend` leaves for `propose`: a pytree whose leaves have the batch as their first axis."""
 type Choice = tuple[Int[Array, "batch"], Float[Array, "batch columns"]]
 """One draft, and the logits that it was drawn from."""
-
-
-class Draft(struct.PyTreeNode):
-    """A drafter's guesses at the tokens that follow the anchor.
-
-    Attributes:
-        tokens: Ids in the target's vocabulary.
-        valid: Which are worth verifying. A draft after an invalid one is ignored.
-        logits: What `Context.choose` returned: in a request that samples, their softmax is the
-            distribution that each token was really drawn from. None if tokens were not drawn.
-        vocab: The target id of each column of `logits`, if they cover only some.
-        parents: For a tree, the earlier draft that each follows, or -1 for the anchor. A tree's
-            tokens are not drawn, so it has no logits. None for a chain.
-    """
-
-    tokens: Int[Array, "batch drafts"]
-    valid: Bool[Array, "batch drafts"]
-    logits: Float[Array, "batch drafts columns"] | None = None
-    vocab: Int[Array, "columns"] | None = None
-    parents: Int[Array, "batch drafts"] | None = None
-
-    @classmethod
-    def empty(cls, batch: int) -> "Draft":
-        return cls(jnp.zeros((batch, 0), jnp.int32), jnp.zeros((batch, 0), bool))
-
-    @classmethod
-    def chain(
-        cls,
-        tokens: Int[Array, "drafts batch"],
-        logits: Float[Array, "drafts batch columns"],
-        vocab: Int[Array, "columns"] | None = None,
-    ) -> "Draft":
-        """Consecutive choices, stacked as a scan stacks them."""
-        return cls(tokens.T, jnp.ones(tokens.T.shape, bool), logits.swapaxes(0, 1), vocab)
-
-    def ancestry(self) -> Bool[Array, "batch rows rows"]:
-        """Whether row j is row i or comes before it. Row 0 is the anchor, row i + 1 draft i."""
-        batch, rows = len(self.tokens), jnp.arange(1 + self.tokens.shape[1])
-        if self.parents is None:
-            return jnp.broadcast_to(rows <= rows[:, None], (batch, len(rows), len(rows)))
-        parents = jnp.pad(self.parents + 1, ((0, 0), (1, 0)))
-        reach = (rows == rows[:, None]) | (rows == parents[..., None])
-        for _ in range((len(rows) - 1).bit_length()):
-            reach = (reach[..., None] & reach[:, None]).any(axis=2)
-        return reach
-
-    def checked(self, vocab_size: int, depth: int) -> "Draft":
-        """Also marks as invalid an id outside the vocabulary, a node too deep, and what follows."""
-        if self.parents is None and self.tokens.shape[1] != depth:
-            raise SpecdecError(
-                f"the drafter gave a chain of {self.tokens.shape[1]}, but draft_tokens is {depth}; "
-                "pad a short one with drafts that are not valid"
-            )
-        tokens = self.tokens.astype(jnp.int32)
-        good = self.valid & (tokens >= 0) & (tokens < vocab_size)
-        if self.parents is not None:
-            good &= self.ancestry()[:, 1:, 1:].sum(axis=-1) <= depth
-        valid = (good[:, None] | ~self.ancestry()[:, 1:, 1:]).all(axis=-1)
-        return self.replace(tokens=jnp.where(good, tokens, 0), valid=valid)
 
 
 @dataclass(frozen=True)
@@ -116,7 +59,7 @@ class Context:
             token, not yet processed by the target.
         draft_tokens: How many tokens ahead to guess.
         view: `view(offset, rows, causal=True)` is a pass of `rows` rows over the drafter's cache,
-            starting `offset` positions after the anchor's.
+            starting `offset` positions after the anchor's. Rows before the anchor write nothing.
         tree_view: `tree_view(ancestry, rows)` is a pass over the newest `rows` nodes of a tree
             whose roots are at the anchor's position.
         live: Which requests are running. The others' drafts are ignored.
@@ -143,12 +86,20 @@ class Context:
         """
         positions = self.lengths[:, None] + 1 + jnp.ravel(index)
         rows = logits.reshape(*positions.shape, -1)
-        columns, rows = choose_draft(rows, self.settings, positions)
+        columns, rows = sample_draft(rows, self.settings, positions)
         return columns.reshape(logits.shape[:-1]), rows.reshape(logits.shape)
 
 
-class Drafter(nnx.Module):
-    """The base of every drafter. Only `propose` has no default."""
+class Drafter(Remembering):
+    """The base of every drafter. Only `propose` has no default.
+
+    >>> class Repeat(Drafter):
+    ...     def propose(self, target, caches, carry, context):
+    ...         tokens = jnp.tile(context.anchor[:, None], (1, context.draft_tokens))
+    ...         return Draft(tokens, jnp.ones(tokens.shape, bool)), caches
+    >>> Repeat().reach(draft_tokens=3)
+    4
+    """
 
     taps: tuple[int, ...] = ()
     """The target's states that `extend` gets: j is the stream after j layers, -1 its norm."""
@@ -157,28 +108,16 @@ class Drafter(nnx.Module):
     default_draft_tokens: int | None = None
     """None leaves it to the device."""
     max_draft_tokens: int | None = None
-    _cache_layers: tuple[tuple[tuple[str, Entry], ...], ...] = ()
 
-    def __init__(self, cache_spec: Sequence[Mapping[str, tuple[int, int]]] = ()):
-        """`cache_spec` gives, for each cache layer, the `(heads, width)` of its entries by name."""
-        self._cache_layers = tuple(
-            tuple((name, Entry(*size)) for name, size in layer.items()) for layer in cache_spec
-        )
-
-    @property
-    def cache_spec(self) -> tuple[LayerSpec, ...]:
-        """The cache layers that this drafter needs."""
-        return tuple(map(dict, self._cache_layers))
-
-    def check(self, target: Transformer) -> None:
+    def check(self, target: Target) -> None:
         """Refuses a target that this drafter was not made for."""
-        layers = len(target.layers)
+        layers = target.config.depth
         if not all(FINAL <= tap <= layers for tap in self.taps):
             raise SpecdecError(
                 f"the drafter is for another target: it taps {self.taps}, of {layers} layers"
             )
 
-    def prepared(self, target: Transformer) -> Self:
+    def prepared(self, target: Target) -> Self:
         """An equivalent drafter that holds what it would derive from `target` in every round."""
         return self
 
@@ -186,18 +125,18 @@ class Drafter(nnx.Module):
         """How many positions, from the anchor's on, a round may write."""
         return draft_tokens + 1
 
-    def init_carry(self, target: Transformer, batch: int) -> Carry:
+    def init_carry(self, target: Target, batch: int) -> Carry:
         """The carry of requests that have absorbed nothing yet."""
         return None
 
-    def extend(self, target: Transformer, pools: Pools, rows: Committed) -> tuple[Carry, Pools]:
-        """Absorbs committed tokens. All history must go through the pools, not the carry."""
-        return None, pools
+    def extend(self, target: Target, caches: Caches, rows: Committed) -> tuple[Carry, Caches]:
+        """Absorbs committed tokens. All history must go through the caches, not the carry."""
+        return None, caches
 
     def propose(
-        self, target: Transformer, pools: Pools, carry: Carry, context: Context
-    ) -> tuple[Draft, Pools]:
-        """Guesses the next tokens. What this writes to the pools is discarded after the round."""
+        self, target: Target, caches: Caches, carry: Carry, context: Context
+    ) -> tuple[Draft, Caches]:
+        """Guesses the next tokens. What this writes to the caches is discarded after the round."""
         raise NotImplementedError
 
 
@@ -207,6 +146,6 @@ class Plain(Drafter):
     default_draft_tokens = max_draft_tokens = 0
 
     def propose(
-        self, target: Transformer, pools: Pools, carry: Carry, context: Context
-    ) -> tuple[Draft, Pools]:
-        return Draft.empty(len(context.tokens)), pools
+        self, target: Target, caches: Caches, carry: Carry, context: Context
+    ) -> tuple[Draft, Caches]:
+        return Draft.empty(len(context.tokens)), caches

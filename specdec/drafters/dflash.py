@@ -8,13 +8,17 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specdec.drafters.base import Carry, Committed, Context, Draft
+from specdec.drafters.base import Carry, Committed, Context
 from specdec.drafters.head import NeuralDrafter, VocabConfig
-from specdec.models.config import LayerConfig
-from specdec.models.linear import Linear
-from specdec.models.norms import RMSNorm
-from specdec.models.transformer import DecoderLayer, Transformer, cache_spec
-from specdec.models.view import LayerSpec, Pools, View
+from specdec.families.target import Target
+from specdec.layers.config import LayerConfig
+from specdec.layers.decoder import DecoderLayer, cache_spec
+from specdec.layers.linear import Linear, project
+from specdec.layers.norms import RMSNorm
+from specdec.memory.declared import LayerSpec
+from specdec.memory.kind import Caches
+from specdec.memory.view import View
+from specdec.policy.draft import Draft
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,21 +60,23 @@ class DFlash(NeuralDrafter):
         # The whole block runs however few drafts are wanted: it was trained that way.
         return max(self.config.block_size, draft_tokens + 1)
 
-    def remember(self, features: tuple[Array, ...], view: View, pools: Pools) -> Pools:
+    def remember(self, features: tuple[Array, ...], view: View, caches: Caches) -> Caches:
         """Writes the context: the same fused states in every layer, past its input norm."""
-        x = self.hidden_norm(self.fc(jnp.concatenate(features, axis=-1)))
+        # A target's largest activations, summed, can pass float16's range before they are normed.
+        tapped = jnp.concatenate(features, axis=-1)
+        x = self.hidden_norm(project(tapped, self.fc.weight[...], jnp.float32)).astype(tapped.dtype)
         return tuple(
-            view.write(pool, layer.self_attn.entries(x, view.positions))
-            for layer, pool in zip(self.layers, pools, strict=True)
+            view.write(cache, layer.self_attn.entries(x, view.positions))
+            for layer, cache in zip(self.layers, caches, strict=True)
         )
 
     def denoise(
         self,
-        target: Transformer,
+        target: Target,
         anchors: Int[Array, "batch blocks"],
         view: Callable[[bool], View],
-        pools: Pools,
-    ) -> tuple[Float[Array, "batch blocks drafts hidden"], Pools]:
+        caches: Caches,
+    ) -> tuple[Float[Array, "batch blocks drafts hidden"], Caches]:
         """Runs one block for each anchor, end to end, and returns the slots that draft.
 
         `view(causal)` covers all `blocks * block_size` rows.
@@ -82,33 +88,33 @@ class DFlash(NeuralDrafter):
         if config.anchored_window:
             back = jnp.tile(slots + 1, anchors.shape[1])
             views = {k: replace(v, window_ends=v.positions - back) for k, v in views.items()}  # type: ignore[type-var]
-        for layer, causal, pool in zip(self.layers, config.causal, pools, strict=True):
-            x, pool = layer(x, views[causal], pool)
-            written.append(pool)
+        for layer, causal, cache in zip(self.layers, config.causal, caches, strict=True):
+            x, cache = layer(x, views[causal], cache)
+            written.append(cache)
         x = self.norm(x).reshape(*tokens.shape, -1)
         return x if config.sample_from_anchor else x[:, :, 1:], tuple(written)
 
-    def logits(self, target: Transformer, hidden: Array) -> Array:
+    def logits(self, target: Target, state: Array) -> Array:
         logits, cap = (
-            self.config.logit_scale * super().logits(target, hidden),
+            self.config.logit_scale * super().logits(target, state),
             self.config.logit_cap,
         )
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
-    def extend(self, target: Transformer, pools: Pools, rows: Committed) -> tuple[Carry, Pools]:
-        return None, self.remember(rows.features, rows.view, pools)
+    def extend(self, target: Target, caches: Caches, rows: Committed) -> tuple[Carry, Caches]:
+        return None, self.remember(rows.features, rows.view, caches)
 
     def propose(
-        self, target: Transformer, pools: Pools, carry: Carry, context: Context
-    ) -> tuple[Draft, Pools]:
+        self, target: Target, caches: Caches, carry: Carry, context: Context
+    ) -> tuple[Draft, Caches]:
         def view(causal: bool) -> View:
             return context.view(0, self.config.block_size, causal)
 
-        slots, pools = self.denoise(target, context.anchor[:, None], view, pools)
-        return self.draft(target, slots[:, 0, : context.draft_tokens], context), pools
+        slots, caches = self.denoise(target, context.anchor[:, None], view, caches)
+        return self.draft(target, slots[:, 0, : context.draft_tokens], context), caches
 
     def draft(
-        self, target: Transformer, slots: Float[Array, "batch drafts hidden"], context: Context
+        self, target: Target, slots: Float[Array, "batch drafts hidden"], context: Context
     ) -> Draft:
         logits = self.logits(target, slots)
         columns, logits = context.choose(logits, jnp.arange(context.draft_tokens))

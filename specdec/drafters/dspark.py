@@ -8,11 +8,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specdec import loops
-from specdec.drafters.base import Choice, Context, Draft
+from specdec.drafters.base import Choice, Context
 from specdec.drafters.dflash import DFlash, DFlashConfig
-from specdec.models.linear import Embedding, Linear, project
-from specdec.models.transformer import Transformer
+from specdec.families.target import Target
+from specdec.layers import loops
+from specdec.layers.linear import Embedding, Linear, project
+from specdec.policy.draft import Draft
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,10 +60,11 @@ class DSpark(DFlash):
             slots = jnp.concatenate([slots, self.markov_head.markov_w1(previous)], axis=-1)
         return self.confidence_head.proj(slots)[..., 0].astype(jnp.float32)
 
-    def draft(self, target: Transformer, slots: Array, context: Context) -> Draft:
+    def draft(self, target: Target, slots: Array, context: Context) -> Draft:
         def draft_one(previous: Array, index: Array) -> tuple[Array, Choice]:
-            choice = self.choose(context, logits[:, index] + self.markov_head(previous), index)
-            return choice[0], choice
+            column, drawn = context.choose(logits[:, index] + self.markov_head(previous), index)
+            token = self.target_ids(column)
+            return token, (token, drawn)
 
         logits, indices = self.logits(target, slots), jnp.arange(context.draft_tokens)
         tokens, corrected = loops.scan(draft_one, context.anchor, indices)[1]

@@ -9,10 +9,13 @@ from jaxtyping import Array
 
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.recurrent import RecurrentDrafter
-from specdec.models.config import LayerConfig
-from specdec.models.linear import Linear
-from specdec.models.transformer import FINAL, DecoderLayer, Transformer, cache_spec, run_layers
-from specdec.models.view import LayerSpec, Pools, View
+from specdec.families.target import FINAL, Target
+from specdec.layers.config import LayerConfig
+from specdec.layers.decoder import DecoderLayer, cache_spec, run_layers
+from specdec.layers.linear import Linear
+from specdec.memory.declared import LayerSpec
+from specdec.memory.kind import Caches
+from specdec.memory.view import View
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +43,8 @@ class Eagle(RecurrentDrafter):
         return cache_spec(self.layers)
 
     def advance(
-        self, target: Transformer, state: Array, next_tokens: Array, view: View, pools: Pools
-    ) -> tuple[Array, Pools]:
-        x = self.fc(jnp.concatenate([self.embed(target, next_tokens), state], axis=-1))
-        stream, pools = run_layers(self.layers, x, view, pools)
-        return stream[-1], pools
+        self, target: Target, state: Array, tokens: Array, view: View, caches: Caches
+    ) -> tuple[Array, Caches]:
+        x = self.fc(jnp.concatenate([self.embed(target, tokens), state], axis=-1))
+        stream, caches = run_layers(self.layers, x, view, caches)
+        return stream[-1], caches

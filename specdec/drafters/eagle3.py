@@ -10,11 +10,14 @@ from jaxtyping import Array
 
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.recurrent import RecurrentDrafter
-from specdec.models.config import LayerConfig
-from specdec.models.linear import Linear
-from specdec.models.norms import RMSNorm
-from specdec.models.transformer import DecoderLayer, Transformer, cache_spec, run_layers
-from specdec.models.view import LayerSpec, Pools, View
+from specdec.families.target import Target
+from specdec.layers.config import LayerConfig
+from specdec.layers.decoder import DecoderLayer, cache_spec, run_layers
+from specdec.layers.linear import Linear
+from specdec.layers.norms import RMSNorm
+from specdec.memory.declared import LayerSpec
+from specdec.memory.kind import Caches
+from specdec.memory.view import View
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,16 +76,16 @@ class Eagle3(RecurrentDrafter):
         return self.fc(x)
 
     def advance(
-        self, target: Transformer, state: Array, next_tokens: Array, view: View, pools: Pools
-    ) -> tuple[Array, Pools]:
+        self, target: Target, state: Array, tokens: Array, view: View, caches: Caches
+    ) -> tuple[Array, Caches]:
         first, *later = self.layers
         assert isinstance(first, FusionLayer)
-        embedded, normed = first.normed(self.embed(target, next_tokens)), first.hidden_norm(state)
-        attended, pool = first.self_attn(jnp.concatenate([embedded, normed], -1), view, pools[0])
+        embedded, normed = first.normed(self.embed(target, tokens)), first.hidden_norm(state)
+        attended, cache = first.self_attn(jnp.concatenate([embedded, normed], -1), view, caches[0])
         residual = normed if self.config.norm_before_residual else state
         x = first.feed_forward(residual + attended, view)
-        stream, pools = run_layers(later, x, view, pools[1:])
-        return self.norm(stream[-1]) if self.config.norm_output else stream[-1], (pool, *pools)
+        stream, caches = run_layers(later, x, view, caches[1:])
+        return self.norm(stream[-1]) if self.config.norm_output else stream[-1], (cache, *caches)
 
-    def logits(self, target: Transformer, hidden: Array) -> Array:
-        return super().logits(target, hidden if self.config.norm_output else self.norm(hidden))
+    def logits(self, target: Target, state: Array) -> Array:
+        return super().logits(target, state if self.config.norm_output else self.norm(state))

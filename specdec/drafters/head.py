@@ -10,10 +10,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specdec.drafters.base import Choice, Context, Drafter
+from specdec.drafters.base import Drafter
 from specdec.errors import SpecdecError
-from specdec.models.linear import Embedding, Linear, project
-from specdec.models.transformer import Transformer
+from specdec.families.target import Target
+from specdec.layers.linear import Embedding, Linear, project
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class NeuralDrafter(Drafter):
         self.lm_head = Linear(hidden, columns, rngs=rngs, dtype=dtype) if vocab.own_head else None
         self.d2t = Offsets(jnp.zeros(columns, jnp.int32)) if columns < vocab.size else None
 
-    def check(self, target: Transformer) -> None:
+    def check(self, target: Target) -> None:
         super().check(target)
         if self.made_for != (found := (target.config.vocab_size, target.config.hidden)):
             raise SpecdecError(
@@ -58,7 +58,7 @@ class NeuralDrafter(Drafter):
                 f"{self.made_for}, and this one has {found}"
             )
 
-    def prepared(self, target: Transformer) -> Self:
+    def prepared(self, target: Target) -> Self:
         """Gathering a reduced head's borrowed rows costs more than using them."""
         if self.lm_head is not None or self.d2t is None:
             return self
@@ -73,23 +73,18 @@ class NeuralDrafter(Drafter):
         """The target id of each column of the head, if they differ."""
         return None if self.d2t is None else jnp.arange(self.d2t.shape[0]) + self.d2t[...]
 
-    def embed(self, target: Transformer, tokens: Int[Array, "..."]) -> Float[Array, "... hidden"]:
+    def embed(self, target: Target, tokens: Int[Array, "..."]) -> Float[Array, "... hidden"]:
         return (target.embed_tokens if self.embed_tokens is None else self.embed_tokens)(tokens)
 
-    def head(self, target: Transformer) -> Float[Array, "columns hidden"]:
+    def head(self, target: Target) -> Float[Array, "columns hidden"]:
         if self.lm_head is not None:
             return self.lm_head.weight[...]
         return target.head if self.d2t is None else target.head[self.vocab]
 
     def logits(
-        self, target: Transformer, hidden: Float[Array, "... hidden"]
+        self, target: Target, state: Float[Array, "... hidden"]
     ) -> Float[Array, "... columns"]:
-        return project(hidden, self.head(target), jnp.float32)
+        return project(state, self.head(target), jnp.float32)
 
     def target_ids(self, columns: Int[Array, "..."]) -> Int[Array, "..."]:
         return columns if self.d2t is None else columns + self.d2t[...][columns]
-
-    def choose(self, context: Context, logits: Array, index: int | Array) -> Choice:
-        """`Context.choose`, with the choice as a target id."""
-        columns, logits = context.choose(logits, index)
-        return self.target_ids(columns), logits

@@ -1,39 +1,52 @@
 """A small language model as the drafter of a larger one with the same tokenizer."""
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from specdec.drafters.base import Carry, Choice, Committed, Context, Draft, Drafter
-from specdec.models.transformer import Transformer
-from specdec.models.view import LayerSpec, Pools
+from specdec.drafters.base import Carry, Committed, Context
+from specdec.drafters.stepwise import Stepwise
+from specdec.families.target import Target
+from specdec.memory.declared import LayerSpec
+from specdec.memory.kind import Caches
+from specdec.memory.view import View
+from specdec.policy.draft import Draft
 
 
-class ModelDrafter(Drafter):
-    def __init__(self, model: Transformer):
+class ModelDrafter(Stepwise):
+    """Any `Target` as a drafter.
+
+    >>> from specdec.testing import tiny_target
+    >>> len(ModelDrafter(tiny_target(layers=1)).cache_spec)
+    1
+    """
+
+    def __init__(self, model: Target):
         self.model = model
 
     @property
     def cache_spec(self) -> tuple[LayerSpec, ...]:
         return self.model.cache_spec
 
-    def extend(self, target: Transformer, pools: Pools, rows: Committed) -> tuple[Carry, Pools]:
-        return None, self.model(rows.tokens, rows.view, pools)[1]
+    def start(self, target: Target, carry: Carry, batch: int) -> Array:
+        return super().start(self.model, None, batch)
+
+    def extend(self, target: Target, caches: Caches, rows: Committed) -> tuple[Carry, Caches]:
+        return None, self.model(rows.tokens, rows.view, caches)[1]
+
+    def advance(
+        self, target: Target, state: Array, tokens: Array, view: View, caches: Caches
+    ) -> tuple[Array, Caches]:
+        out, caches = self.model(tokens, view, caches)
+        return out.hidden, caches
+
+    def logits(self, target: Target, state: Array) -> Array:
+        # Sizes of one family pad the same vocabulary to different lengths.
+        return self.model.logits(state)[..., : target.config.vocab_size]
 
     def propose(
-        self, target: Transformer, pools: Pools, carry: Carry, context: Context
-    ) -> tuple[Draft, Pools]:
-        # Sizes of one family pad the same vocabulary to different lengths.
-        shared = min(self.model.config.vocab_size, target.config.vocab_size)
-
-        def draft_one(newest: Any, index: Array) -> tuple[Any, Choice]:
-            out, pools = self.model(newest[0][:, None], context.view(index, 1), newest[1])
-            choice = context.choose(self.model.logits(out.hidden[:, 0])[:, :shared], index)
-            return (choice[0], pools), choice
-
-        indices = jnp.arange(context.draft_tokens)
-        (_, pools), choices = jax.lax.scan(draft_one, (context.anchor, pools), indices)
-        vocab = jnp.arange(shared) if shared < target.config.vocab_size else None
-        return Draft.chain(*choices, vocab), pools
+        self, target: Target, caches: Caches, carry: Carry, context: Context
+    ) -> tuple[Draft, Caches]:
+        draft, caches = super().propose(target, caches, carry, context)
+        size = self.model.config.vocab_size
+        vocab = jnp.arange(size) if size < target.config.vocab_size else None
+        return draft.replace(vocab=vocab), caches

@@ -8,18 +8,21 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from specdec.drafters import index_share
-from specdec.drafters.base import Carry, Committed, Context, Draft, Drafter
+from specdec.drafters.base import Carry, Committed, Context, Drafter
 from specdec.drafters.head import VocabConfig
-from specdec.drafters.index_share import Seed, Seeded
+from specdec.drafters.index_share import Seed, Seeded, empty_seed, seed_or_else
 from specdec.drafters.recurrent import RecurrentDrafter
-from specdec.models.config import LayerConfig
-from specdec.models.indexer import SparseView
-from specdec.models.linear import Linear
-from specdec.models.mla import MLA
-from specdec.models.norms import RMSNorm
-from specdec.models.transformer import FINAL, DecoderLayer, Transformer, cache_spec, run_layers
-from specdec.models.view import LayerSpec, Pools, View
+from specdec.families.target import FINAL, Target
+from specdec.layers.config import LayerConfig
+from specdec.layers.decoder import DecoderLayer, cache_spec, run_layers
+from specdec.layers.indexer import SparseView
+from specdec.layers.linear import Linear
+from specdec.layers.mla import MLA
+from specdec.layers.norms import RMSNorm
+from specdec.memory.declared import LayerSpec
+from specdec.memory.kind import Caches
+from specdec.memory.view import View
+from specdec.policy.draft import Draft
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,59 +57,66 @@ class MTP(RecurrentDrafter):
         return cache_spec([self.layer])
 
     def advance(
-        self, target: Transformer, state: Array, next_tokens: Array, view: View, pools: Pools
-    ) -> tuple[Array, Pools]:
-        x = self.layer_input(target, state, next_tokens)
-        stream, pools = run_layers([self.layer], x, view, pools)
-        return self.norm(stream[-1]), pools
+        self, target: Target, state: Array, tokens: Array, view: View, caches: Caches
+    ) -> tuple[Array, Caches]:
+        x = self.layer_input(target, state, tokens)
+        stream, caches = run_layers([self.layer], x, view, caches)
+        return self.norm(stream[-1]), caches
 
-    def layer_input(self, target: Transformer, state: Array, next_tokens: Array) -> Array:
+    def layer_input(self, target: Target, state: Array, tokens: Array) -> Array:
         # The embedding comes first, as in the released weights; the paper writes the reverse.
-        parts = [self.enorm(self.embed(target, next_tokens)), self.hnorm(state)]
+        parts = [self.enorm(self.embed(target, tokens)), self.hnorm(state)]
         return self.eh_proj(jnp.concatenate(parts, axis=-1))
 
-    def init_carry(self, target: Transformer, batch: int) -> Carry:
+    def init_carry(self, target: Target, batch: int) -> Carry:
         state, size = super().init_carry(target, batch), self.config.seed_size
-        return Seeded(state, index_share.no_seed(batch, size)) if size else state
+        return Seeded(state, empty_seed(batch, size)) if size else state
 
-    def extend(self, target: Transformer, pools: Pools, rows: Committed) -> tuple[Carry, Pools]:
+    def extend(self, target: Target, caches: Caches, rows: Committed) -> tuple[Carry, Caches]:
         if not self.config.seed_size:
-            return super().extend(target, pools, rows)
+            return super().extend(target, caches, rows)
         x = self.layer_input(target, self.fuse(rows.features), rows.next_tokens)
-        view, pool = self.layer.narrow(x, rows.view, pools[0])
+        view, cache = self.layer.narrow(x, rows.view, caches[0])
         assert isinstance(view, SparseView)
-        state, pools = super().extend(target, (pool,), replace(rows, view=view))
-        return Seeded(state, rows.at_last(view.chosen)), pools
+        state, caches = super().extend(target, (cache,), replace(rows, view=view))
+        return Seeded(state, rows.at_last(view.selection)), caches
 
     def propose(
-        self, target: Transformer, pools: Pools, carry: Carry, context: Context
-    ) -> tuple[Draft, Pools]:
+        self, target: Target, caches: Caches, carry: Carry, context: Context
+    ) -> tuple[Draft, Caches]:
         if not self.config.seed_size:
-            return super().propose(target, pools, carry, context)
+            return super().propose(target, caches, carry, context)
         (state, seed), first = carry, self.choose(context, self.logits(target, carry.state), 0)
+        fell_back = jnp.zeros(len(seed), bool)
         if context.draft_tokens > 1:
             x = self.layer_input(target, state[:, None], first[0][:, None])
-            seed, pools = self._checked(seed, x, context.view(0, 1), pools, context)
+            (seed, fell_back), caches = self._checked(seed, x, caches, context)
         sharing = replace(context, view=lambda *at: SparseView(context.view(*at), seed[:, None]))
-        return self.draft_on(target, pools, state, first, sharing)
+        draft, caches = self.draft_on(target, caches, state, first, sharing)
+        return draft.replace(fell_back=fell_back), caches
 
     def _checked(
-        self, seed: Seed, x: Array, view: View, pools: Pools, context: Context
-    ) -> tuple[Seed, Pools]:
-        """Replaces an invalid seed by what the indexer chooses for the layer's input `x`."""
-        attention, x = self.layer.self_attn, self.layer.normed(x)
+        self, seed: Seed, x: Array, caches: Caches, context: Context
+    ) -> tuple[tuple[Seed, Array], Caches]:
+        """Replaces an invalid seed by what the indexer selects for the layer's input `x`."""
+        attention, x, view = self.layer.self_attn, self.layer.normed(x), context.view(0, 1)
         assert isinstance(attention, MLA)
         assert attention.indexer is not None
-        # Written outside the branch, which would otherwise work on a copy of the pool.
-        pool = view.write(pools[0], attention.indexer.entries(x, view.positions))
-        seed = index_share.or_else(
-            seed, context.lengths, context.live, lambda: attention.choose(x, view, pool)[:, 0]
+        # Written outside the branch, which would otherwise work on a copy of the cache.
+        cache = view.write(caches[0], attention.indexer.entries(x, view.positions))
+        checked = seed_or_else(
+            seed, context.lengths, lambda: attention.select(x, view, cache)[:, 0], context.live
         )
-        return seed, (pool,)
+        return checked, (cache,)
 
 
 def without_index_share[D: Drafter](drafter: D) -> D:
-    """The same drafter, with any indexer running in every step."""
+    """The same drafter, with any indexer running in every step.
+
+    >>> from specdec.testing import tiny_drafter, tiny_target
+    >>> without_index_share(tiny_drafter("mtp", tiny_target("glm_moe_dsa"))).config.index_share
+    False
+    """
     if isinstance(drafter, MTP) and drafter.config.index_share:
         drafter = copy.copy(drafter)
         drafter.config = replace(drafter.config, index_share=False)

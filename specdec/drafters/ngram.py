@@ -2,20 +2,27 @@
 
 import jax.numpy as jnp
 
-from specdec.drafters.base import Carry, Context, Draft, Drafter
-from specdec.models.transformer import Transformer
-from specdec.models.view import Pools
+from specdec.drafters.base import Carry, Context, Drafter
+from specdec.errors import whole_number
+from specdec.families.target import Target
+from specdec.memory.kind import Caches
+from specdec.policy.draft import Draft
 
 
 class NGram(Drafter):
-    """Follows the latest of the longest matches, of `shortest` to `longest` tokens."""
+    """Follows the latest of the longest matches, of `shortest` to `longest` tokens.
+
+    >>> from specdec.testing import tiny_target
+    >>> NGram(longest=2).check(tiny_target())
+    """
 
     def __init__(self, shortest: int = 1, longest: int = 4):
-        self.shortest, self.longest = shortest, longest
+        self.longest = whole_number("longest", longest, most=64)
+        self.shortest = whole_number("shortest", shortest, least=0)
 
     def propose(
-        self, target: Transformer, pools: Pools, carry: Carry, context: Context
-    ) -> tuple[Draft, Pools]:
+        self, target: Target, caches: Caches, carry: Carry, context: Context
+    ) -> tuple[Draft, Caches]:
         tokens, anchor = context.tokens, context.lengths[:, None]
         ends = jnp.arange(tokens.shape[1])
         alive, matched = ends < anchor, jnp.zeros_like(tokens)
@@ -28,4 +35,4 @@ class NGram(Drafter):
         # A match close to the anchor runs out of text; its continuation is then its own repeat.
         ahead = jnp.arange(context.draft_tokens) % jnp.maximum(anchor - end, 1)
         drafts = jnp.take_along_axis(tokens, end + 1 + ahead, axis=1, mode="clip")
-        return Draft(drafts, jnp.broadcast_to(length >= self.shortest, drafts.shape)), pools
+        return Draft(drafts, jnp.broadcast_to(length >= self.shortest, drafts.shape)), caches

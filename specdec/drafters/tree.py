@@ -4,57 +4,75 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from specdec.drafters.base import Carry, Context, Draft, Drafter
+from specdec.drafters.base import Carry, Context, Drafter
 from specdec.drafters.mtp import without_index_share
-from specdec.drafters.recurrent import RecurrentDrafter
+from specdec.drafters.stepwise import Stepwise
 from specdec.drafters.wrapper import Wrapper
-from specdec.errors import SpecdecError
-from specdec.models.transformer import Transformer
-from specdec.models.view import Pools
-from specdec.sampling import likeliest
+from specdec.errors import SpecdecError, whole_number
+from specdec.families.target import Target
+from specdec.memory.kind import Caches
+from specdec.policy.draft import Draft
+from specdec.policy.sampling import likeliest
+
+MAX_WIDTH, MAX_NODES = 32, 512
 
 
-class Tree(Wrapper[RecurrentDrafter]):
+def tree_shape(width: int, nodes: int) -> tuple[int, int]:
+    return (
+        whole_number("a tree's width", width, most=MAX_WIDTH),
+        whole_number("a tree's nodes", nodes, most=MAX_NODES),
+    )
+
+
+class Tree(Wrapper[Stepwise]):
     """Drafts the likeliest continuations, not one chain. `draft_tokens` is the tree's depth.
 
     Each level gives `width` children to each of the `width` likeliest nodes of the last. Of all
     these, the `nodes` likeliest are verified.
+
+    >>> from specdec.testing import tiny_drafter, tiny_target
+    >>> Tree(tiny_drafter("eagle3", tiny_target()), width=2, nodes=6).taps
+    (0, 1, 2)
     """
 
     def __init__(self, drafter: Drafter, width: int = 4, nodes: int = 24):
-        if not isinstance(drafter, RecurrentDrafter):
+        if not isinstance(drafter, Stepwise):
             raise SpecdecError(
-                f"a tree needs an EAGLE, EAGLE-3 or MTP drafter, got {type(drafter).__name__}"
+                "a tree needs a Stepwise drafter, such as EAGLE, EAGLE-3, MTP or a small model, "
+                f"got {type(drafter).__name__}"
             )
-        if width < 1 or nodes < 1:
-            raise SpecdecError(f"a tree's width and nodes must be positive, got {width}, {nodes}")
         super().__init__(without_index_share(drafter))  # IndexShare is defined for chains alone.
-        self.width, self.nodes = width, nodes
+        self.width, self.nodes = tree_shape(width, nodes)
 
     def propose(
-        self, target: Transformer, pools: Pools, carry: Carry, context: Context
-    ) -> tuple[Draft, Pools]:
-        size, width = len(context.tokens), self.width
+        self, target: Target, caches: Caches, carry: Carry, context: Context
+    ) -> tuple[Draft, Caches]:
+        inner, size, width = self.inner, len(context.tokens), self.width
         batch = jnp.arange(size)[:, None]
 
         # The frontier starts as the anchor alone. Candidates are numbered level after level.
-        states, scores, numbers = carry[:, None], jnp.zeros((size, 1)), jnp.full((size, 1), -1)
-        ancestry = jnp.zeros((size, 0, 0), bool)
+        states = inner.start(target, carry, size)[:, None]
+        scores, numbers = jnp.zeros((size, 1)), jnp.full((size, 1), -1)
+        ancestry, frontier = jnp.zeros((size, 0, 0), bool), 0
+        if not inner.lookahead:
+            ancestry, frontier = jnp.ones((size, 1, 1), bool), 1
+            view = context.tree_view(ancestry, 1)
+            states, caches = inner.advance(target, states, context.anchor[:, None], view, caches)
         levels: list[tuple[Array, Array, Array]] = []
         while True:
-            logprobs = jax.nn.log_softmax(self.inner.logits(target, states))
-            best, columns = _top(logprobs, width)
-            tokens = self.inner.target_ids(columns).reshape(size, -1)
-            scores = (scores[..., None] + jnp.minimum(best, 0)).reshape(size, -1)
+            best, columns = _top(jax.nn.log_softmax(inner.logits(target, states)), width)
+            tokens = inner.target_ids(columns).reshape(size, -1)
+            # fmin, since NaN would outscore its parent.
+            scores = (scores[..., None] + jnp.fmin(best, 0)).reshape(size, -1)
             first = sum(level[0].shape[1] for level in levels)
             levels.append((tokens, scores, jnp.repeat(numbers, width, axis=1)))
             if len(levels) == context.draft_tokens:
                 break
             scores, kept = jax.lax.top_k(scores, width)
-            numbers, ancestry = first + kept, _grown(ancestry, kept // width)
-            view = context.tree_view(ancestry, width)
-            states, pools = self.inner.advance(
-                target, states[batch, kept // width], tokens[batch, kept], view, pools
+            numbers, ancestry = first + kept, _grown(ancestry, frontier, kept // width)
+            view, frontier = context.tree_view(ancestry, width), width
+            states, caches = inner.advance(
+                target, states[batch, kept // width], tokens[batch, kept], view, caches
             )
 
         # No child outscores its parent and ties go to the earlier, so the best form a tree.
@@ -62,7 +80,7 @@ class Tree(Wrapper[RecurrentDrafter]):
         chosen = jnp.sort(jax.lax.top_k(scores, min(self.nodes, scores.shape[1]))[1])
         is_parent = parents[batch, chosen, None] == chosen[:, None]
         parents = jnp.where(is_parent.any(axis=-1), is_parent.argmax(axis=-1), -1)
-        return Draft(tokens[batch, chosen], jnp.ones(chosen.shape, bool), parents=parents), pools
+        return Draft(tokens[batch, chosen], jnp.ones(chosen.shape, bool), parents=parents), caches
 
 
 def _top(x: Array, count: int) -> tuple[Array, Array]:
@@ -75,12 +93,12 @@ def _top(x: Array, count: int) -> tuple[Array, Array]:
     return jnp.stack(values, axis=-1), jnp.stack(columns, axis=-1)
 
 
-def _grown(ancestry: Array, parents: Array) -> Array:
-    """Adds a level of nodes, whose `parents` count within the level before it."""
-    (size, old, _), width = ancestry.shape, parents.shape[1]
+def _grown(ancestry: Array, frontier: int, parents: Array) -> Array:
+    """Adds a level of nodes, whose `parents` count within the last `frontier` nodes."""
+    size, width = parents.shape
     above = jnp.zeros((size, width, 0), bool)
-    if old:
-        above = jnp.take_along_axis(ancestry[:, -width:], parents[..., None], axis=1)
+    if frontier:
+        above = jnp.take_along_axis(ancestry[:, -frontier:], parents[..., None], axis=1)
     itself = jnp.broadcast_to(jnp.eye(width, dtype=bool), (size, width, width))
     new = jnp.concatenate([above, itself], axis=-1)
     return jnp.concatenate([jnp.pad(ancestry, ((0, 0), (0, 0), (0, width))), new], axis=1)

@@ -1,36 +1,43 @@
 """The engine as users call it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
+import jax
 from jax.typing import DTypeLike
 
 from specdec.drafters.base import Drafter, Plain
 from specdec.engine import loading
+from specdec.engine.events import Event, Events
 from specdec.engine.handoff import Handoff
 from specdec.engine.intake import Intake, Params, Prompt, as_batch
+from specdec.engine.keywords import spelled_out
 from specdec.engine.loop import Loop
-from specdec.engine.options import Options
+from specdec.engine.options import OptionKeywords, Options
+from specdec.engine.programs import Weights
+from specdec.engine.progress import with_bar
 from specdec.engine.request import Request
 from specdec.engine.result import Result
 from specdec.engine.runner import Runner
-from specdec.engine.sizes import Sizes
-from specdec.engine.text import Tokenizer
+from specdec.engine.sizes import fits_again
 from specdec.errors import SpecdecError, whole_number
-from specdec.models.transformer import Transformer
-from specdec.params import SamplingParams
-from specdec.progress import with_bar
-from specdec.state import check_models
+from specdec.families.target import Target, TargetConfig
+from specdec.policy.params import SamplingKeywords, SamplingParams
+from specdec.round.start import check_models
+from specdec.text.tokenizer import Tokenizer
 
 _PROGRESS_FROM = 16
+_SAME: Any = object()
 
 
+@dataclass(frozen=True, repr=False)
 class Job:
     """A submitted request. Reading from it drives the engine, and so advances all the others."""
 
-    def __init__(self, loop: Loop, request: Request):
-        self._loop, self._request = loop, request
+    _loop: Loop
+    _request: Request
 
     @property
     def done(self) -> bool:
@@ -69,32 +76,27 @@ class Engine:
     Args:
         drafter: None decodes plainly.
         tokenizer: A transformers tokenizer. Without one, prompts must be token ids.
-        **options: The fields of `Options`; see docs/engine.md.
+        **options: See docs/engine.md.
+
+    >>> from specdec import NGram, testing
+    >>> engine = Engine(testing.tiny_target(), NGram(), batch_size=1, greedy_only=True)
+    >>> (result,) = engine.generate([[1, 2, 3]], max_new_tokens=4)
+    >>> len(result.token_ids), result.finish_reason
+    (4, 'length')
     """
 
+    @spelled_out(Options)
     def __init__(
         self,
-        target: Transformer,
+        target: Target,
         drafter: Drafter | None = None,
         tokenizer: Any = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ):
-        drafter = Plain() if drafter is None else drafter
-        check_models(target, drafter)
-        wrapped = tokenizer is None or isinstance(tokenizer, Tokenizer)
-        self.tokenizer: Tokenizer | None = tokenizer if wrapped else Tokenizer(tokenizer)
-        self.options = Options(**options)
-        self._sizes = Sizes.of(target, drafter, self.options)
-        self.notes: list[str] = []
-        self._runner = Runner(target, drafter, self.options, self._sizes)
-        self._intake, self._loop = Intake(self._runner, self.tokenizer), Loop(self._runner)
-        if self.options.implementation not in (None, "xla"):
-            try:
-                self.report()
-            except ValueError as error:  # the named kernel cannot run
-                raise SpecdecError(str(error)) from error
+        self._assemble(target, drafter, tokenizer, Options(**options), owned=False)
 
     @classmethod
+    @spelled_out(Options)
     def from_pretrained(
         cls,
         target: str | PathLike = loading.DEFAULT_TARGET,
@@ -104,7 +106,7 @@ class Engine:
         taps: Sequence[int] | None = None,
         tree: tuple[int, int] | None = None,
         index_share: bool = True,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> Self:
         """Loads a target, its tokenizer and a drafter, each from a Hub id or a folder.
 
@@ -116,53 +118,74 @@ class Engine:
             index_share: False runs a sparse MTP layer's indexer in every draft step, even if its
                 checkpoint says that once a round is enough.
         """
-        layout = Options(**options).layout
-        loaded = loading.load(target, drafter, layout, dtype, taps, tree, index_share)
-        engine = cls(loaded.target, loaded.drafter, loaded.tokenizer, **options)
+        chosen = Options(**options)
+        loaded = loading.load(target, drafter, chosen.layout, dtype, taps, tree, index_share)
+        own = loaded.drafter
+        if isinstance(drafter, Drafter):  # the caller's, which the caller may go on to donate
+            own = jax.device_put(own, may_alias=False)
+        engine = cls.__new__(cls)._assemble(loaded.target, own, loaded.tokenizer, chosen)
         engine.notes = loaded.notes
         engine._intake.no_tokenizer = loaded.tokenizer_fault or engine._intake.no_tokenizer
         return engine
 
     @property
-    def target(self) -> Transformer:
-        return self._runner.given.models[0]
+    def target(self) -> Target:
+        return self._copied(self._runner.given.models[0])
 
     @property
     def drafter(self) -> Drafter:
-        return self._runner.given.models[1]
+        return self._copied(self._runner.given.models[1])
+
+    @property
+    def config(self) -> TargetConfig:
+        """The target's."""
+        return self._runner.given.models[0].config
 
     @property
     def draft_tokens(self) -> int:
         return self._sizes.draft_tokens
 
-    def replace(self, **changes: Any) -> Self:
+    @spelled_out(Options)
+    def replace(
+        self, *, drafter: Any = _SAME, tokenizer: Any = _SAME, **changes: Unpack[OptionKeywords]
+    ) -> Self:
         """A new engine on the same weights, with another `drafter` or other options."""
-        kept: dict[str, Any] = {"drafter": self.drafter, "tokenizer": self.tokenizer}
-        engine = type(self)(self.target, **kept | vars(self.options) | changes)
+        (target, own), options = self._runner.given.models, replace(self.options, **changes)
+        own = own if drafter is _SAME else self._copied(drafter)
+        tokenizer = self.tokenizer if tokenizer is _SAME else tokenizer
+        engine = type(self).__new__(type(self))._assemble(target, own, tokenizer, options)
         # The first note is the target's.
-        engine.notes = self.notes[:1] if "drafter" in changes else list(self.notes)
+        engine.notes = list(self.notes) if drafter is _SAME else self.notes[:1]
         return engine
 
     def report(self) -> str:
         """What was loaded, borrowed, tapped and chosen."""
-        sizes = self._sizes
+        sizes, mesh = self._sizes, self.options.layout.mesh
+        lines = [*self.notes, f"drafts: {sizes.draft_tokens} a round"]
+        lines += [] if mesh is None else [f"mesh: {dict(mesh.shape)}"]
         pool = f"{sizes.shards * sizes.pages} pages of {sizes.page_tokens} tokens"
-        sharing = "shared with the drafter" if sizes.pools == 1 else "and as many for the drafter"
-        drafts = f"drafts: {sizes.draft_tokens} a round"
-        backends = self._runner.backends(self._loop.scheduler.tables)
-        return "\n".join([*self.notes, drafts, f"cache: {pool}, {sharing}", *backends])
+        shared = len(sizes.pools[0].serves) > 1
+        sharing = "shared with the drafter" if shared else "and as many for the drafter"
+        lines.append(f"cache: {pool}, {sharing}")
+        lines += [
+            f"  and {sizes.shards * pages} for the layers that look back {retention.reads}"
+            for retention, _, _, pages in sizes.pools
+            if retention.reads
+        ]
+        return "\n".join(lines + self._runner.backends(self._loop.scheduler.tables))
 
     def encode(self, prompts: Sequence[Prompt], params: Params = None) -> list[list[int]]:
         """The token ids that `generate` would run, after all its checks. Compiles nothing."""
         return self._intake.encode(as_batch(prompts), params)
 
+    @spelled_out(SamplingParams)
     def generate(
         self,
         prompts: str | Sequence[Prompt],
         params: Params = None,
         *,
         progress: bool | None = None,
-        **settings: Any,
+        **settings: Unpack[SamplingKeywords],
     ) -> list[Result]:
         """Runs prompts to their ends, and returns their results in order.
 
@@ -182,12 +205,22 @@ class Engine:
             for job in jobs:
                 job.cancel()
 
-    def submit(self, prompt: Prompt, params: SamplingParams | None = None, **settings: Any) -> Job:
+    @spelled_out(SamplingParams)
+    def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        **settings: Unpack[SamplingKeywords],
+    ) -> Job:
         """Queues one request, which joins the batch as soon as there is room."""
         return self._start(*self._intake.requests([prompt], params, settings))
 
+    @spelled_out(SamplingParams)
     def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None, **settings: Any
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        **settings: Unpack[SamplingKeywords],
     ) -> Iterator[str]:
         """Yields one prompt's text as it comes. Leaving early cancels the request."""
         if self.tokenizer is None:
@@ -203,36 +236,72 @@ class Engine:
 
         return pieces()
 
-    def step(self) -> bool:
-        """Advances every submitted request by one call, and says whether any is unfinished."""
-        self._loop.step()
-        return bool(self._loop.unfinished)
+    def step(self) -> Events[Job]:
+        """Advances every submitted request by one call, and says what happened to which."""
+        events = [Event(kind, Job(self._loop, job), ids) for kind, job, ids in self._loop.step()]
+        return Events(events, len(self._loop.unfinished))
 
+    @spelled_out(SamplingParams)
     def prefill(
-        self, prompt: Prompt, params: SamplingParams | None = None, **settings: Any
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        **settings: Unpack[SamplingKeywords],
     ) -> Handoff:
         """Processes a prompt and draws its first token, for another engine to decode from."""
         if isinstance(prompt, Handoff):
             raise SpecdecError("a hand-off is prefilled already")
         (request,) = self._intake.requests([prompt], params, settings, prefill_only=True)
-        self._start(request).result()
-        assert request.handoff is not None
+        result = self._start(request).result()
+        if request.handoff is None:
+            raise SpecdecError(f"the prompt could not be handed off: {result.error}")
         return request.handoff
 
-    def update_weights(
-        self, target: Transformer | None = None, drafter: Drafter | None = None
-    ) -> None:
+    def update_weights(self, target: Target | None = None, drafter: Drafter | None = None) -> None:
         """Swaps in weights of the same shapes, without recompiling.
 
         The prefix cache is emptied, and unfinished requests go on under the new weights.
         """
-        target = self.target if target is None else target
-        drafter = self.drafter if drafter is None else drafter
-        self._loop.swap(self._runner.conformed(target, drafter))
+        pairs = zip((target, drafter), self._runner.given.models, strict=True)
+        models: Any = [old if new is None else self._copied(new) for new, old in pairs]
+        self._loop.swap(self._runner.conformed(*models))
 
     def warm_up(self, requests: int | None = None) -> None:
-        """Compiles prefill and decoding now, for batches of up to `requests`, or a full one."""
-        self._loop.warm_up(whole_number("requests", requests or self.options.batch_size))
+        """Compiles prefill and decoding now: for batches of about `requests`, or of every size."""
+        every = range(self.options.batch_size, 0, -1)
+        self._loop.warm_up([whole_number("requests", requests)] if requests else every)
+
+    def _assemble(
+        self,
+        target: Target,
+        drafter: Drafter | None,
+        tokenizer: Any,
+        options: Options,
+        owned: bool = True,
+    ) -> Self:
+        """`owned` says that no caller holds the models' arrays."""
+        drafter = Plain() if drafter is None else drafter
+        check_models(target, drafter, options.rule)
+        wrapped = tokenizer is None or isinstance(tokenizer, Tokenizer)
+        self.tokenizer: Tokenizer | None = tokenizer if wrapped else Tokenizer(tokenizer)
+        self.options, weights = options, Weights.of(target, drafter)
+        self.notes: list[str] = []
+        self._copies = options.copy_weights
+        if self._copies is None:
+            self._copies = fits_again(weights.leaves, options.layout)
+        self._runner = Runner(weights if owned else self._copied(weights), options)
+        self._sizes = self._runner.sizes
+        self._intake, self._loop = Intake(self._runner, self.tokenizer), Loop(self._runner)
+        if options.implementation not in (None, "xla"):
+            try:
+                self.report()
+            except ValueError as error:  # the named kernel cannot run
+                raise SpecdecError(str(error)) from error
+        return self
+
+    def _copied[M](self, model: M) -> M:
+        """What crosses between a caller and the engine, so that the caller may donate it."""
+        return jax.device_put(model, may_alias=False) if self._copies else model
 
     def _start(self, request: Request) -> Job:
         if request.finish_reason is None:

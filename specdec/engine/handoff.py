@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ import safetensors
 import safetensors.numpy
 
 from specdec.errors import SpecdecError
-from specdec.params import SamplingParams
+from specdec.policy.params import SamplingParams
 
 FORMAT_VERSION = 1
 _HEADER, _CHECKSUM = "header", "checksum"
@@ -33,7 +34,8 @@ class Handoff:
         token_ids: The first output token; none if the request failed.
         status: A `Status`: the request may have ended already.
         entries: Each cache layer's, `[padded length, width]` in token order, free of any paging.
-        carry: The drafter's.
+        carry: What has one row a request: the drafter's carry, and any recurrent layer's state.
+        policy_state: Its arrays.
     """
 
     model: str
@@ -44,12 +46,14 @@ class Handoff:
     status: int
     entries: dict[str, Any] = field(repr=False)
     carry: dict[str, Any] = field(repr=False)
+    policy_state: Sequence[np.ndarray] = field(default=(), repr=False)
 
     def to_bytes(self) -> bytes:
         """A safetensors file; docs/engine.md gives its layout."""
         length = len(self.prompt_token_ids)
         arrays = {f"entries/{name}": np.asarray(x)[:length] for name, x in self.entries.items()}
         arrays |= {f"carry/{name}": np.asarray(x) for name, x in self.carry.items()}
+        arrays |= {f"policy/{i}": np.asarray(x) for i, x in enumerate(self.policy_state)}
         header = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {
             "format_version": FORMAT_VERSION,
             "params": dataclasses.asdict(self.params),
@@ -77,7 +81,7 @@ class Handoff:
                 f"the hand-off has format version {version}; this specdec reads {FORMAT_VERSION}"
             )
 
-        groups: dict[str, dict[str, np.ndarray]] = {"entries": {}, "carry": {}}
+        groups: dict[str, dict[str, np.ndarray]] = {"entries": {}, "carry": {}, "policy": {}}
         for path, (dtype, shape) in header["arrays"].items():
             group, name = path.split("/", 1)
             groups[group][name] = np.frombuffer(blobs[path], jnp.dtype(dtype)).reshape(shape)
@@ -88,6 +92,7 @@ class Handoff:
             params=SamplingParams(**header["params"]),
             entries={name: np.pad(x, padding) for name, x in groups["entries"].items()},
             carry=groups["carry"],
+            policy_state=list(groups["policy"].values()),
         )
 
 

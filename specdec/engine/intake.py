@@ -6,15 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import jax
+
 from specdec.engine.handoff import Handoff
-from specdec.engine.lineage import first_fingerprint
 from specdec.engine.request import Request
 from specdec.engine.runner import Runner
-from specdec.engine.text import Messages, Tokenizer
 from specdec.errors import SpecdecError
-from specdec.models.config import ModelConfig
-from specdec.params import SamplingParams, independent
-from specdec.settings import Settings, checked_ids
+from specdec.families.target import TargetConfig
+from specdec.policy.params import SamplingParams, independent
+from specdec.policy.settings import Settings, checked_ids
+from specdec.text.tokenizer import Messages, Tokenizer
 
 type Prompt = str | Messages | Sequence[int] | Handoff
 """Text, a chat, token ids, or a prompt that another engine has prefilled."""
@@ -47,7 +48,7 @@ class Intake:
         self,
         prompts: Sequence[Prompt],
         params: Params,
-        settings: dict[str, Any],
+        settings: Mapping[str, Any],
         *,
         prefill_only: bool = False,
     ) -> list[Request]:
@@ -88,7 +89,7 @@ class Intake:
 
     def _check(self, handoff: Handoff) -> None:
         runner, model = self._runner, handoff.model
-        if model != runner.identity and model != runner.identity_by(first_fingerprint):
+        if model != runner.identity and model != runner.first_identity:
             raise SpecdecError(
                 f"the hand-off is from another model or other weights: {model}, "
                 f"but this engine has {runner.identity}"
@@ -111,6 +112,7 @@ class Intake:
         request = Request(
             ids, params, settings, self._tokenizer, sizes.draft_tokens, handoff, prefill_only
         )
+        request.policy_state = _policy_state(self._runner.arguments.policy_state, handoff)
         longest = len(ids) if prefill_only else request.max_length - 1
         if (pages := sizes.pages_for(longest)) > sizes.pages:
             raise SpecdecError(
@@ -124,12 +126,22 @@ class Intake:
         return request
 
 
-def _with_eos(config: ModelConfig, tokenizer: Tokenizer | None) -> ModelConfig:
+def _with_eos(config: TargetConfig, tokenizer: Tokenizer | None) -> TargetConfig:
     """A chat fine-tune may change its tokenizer's EOS and leave the base model's configs alone."""
     eos = None if tokenizer is None else tokenizer.eos_id
     if eos is None or eos >= config.vocab_size:
         return config
     return dataclasses.replace(config, eos_ids=(*config.eos_ids, eos))
+
+
+def _policy_state(fresh: Any, handoff: Handoff | None) -> Any:
+    """A new request's, or the one that the prefilling engine's policy left."""
+    if handoff is None:
+        return fresh
+    wanted, found = jax.tree.leaves(fresh), handoff.policy_state
+    if list(map(jax.typeof, wanted)) != list(map(jax.typeof, found)):
+        raise SpecdecError("the hand-off is from an engine whose policy keeps another state")
+    return jax.tree.unflatten(jax.tree.structure(fresh), found)
 
 
 def _is_prompt(x: Any) -> bool:

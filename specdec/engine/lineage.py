@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from specdec.engine.loading import BUNDLED_DRAFTER
-from specdec.models.fingerprint import fingerprint
+from specdec.families.fingerprint import fingerprint
 
 _FIRST_SUMS = BUNDLED_DRAFTER.with_name("first-sums.json")
 """From the present weights' fingerprint, in each type, to the checksums of the first ones."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.typing import DTypeLike
 
 from specdec import checkpoints
@@ -17,21 +18,21 @@ from specdec.drafters.base import Drafter, Plain
 from specdec.drafters.model import ModelDrafter
 from specdec.drafters.mtp import without_index_share
 from specdec.drafters.ngram import NGram
-from specdec.drafters.tree import Tree
-from specdec.engine.text import Tokenizer
+from specdec.drafters.tree import Tree, tree_shape
 from specdec.errors import CheckpointError, SpecdecError
-from specdec.models.transformer import Transformer
+from specdec.families.target import Target
 from specdec.parallel.layout import Layout
 from specdec.parallel.weights import weight_sharding
+from specdec.text.tokenizer import Tokenizer
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED_DRAFTER = Path(__file__).parents[1] / "bundled" / "SmolLM2-135M-Instruct"
-_DEFAULT_MARKS = 30, 0xCF586674
-"""The default target's depth, and a checksum of its final norm."""
+_DEFAULT_SHAPE, _DEFAULT_NORM = ("llama", 30), 0xCF586674
+"""The default target's family and depth, and a checksum of its tensor `norm.weight`."""
 
 
 class Loaded(NamedTuple):
-    target: Transformer
+    target: Target
     drafter: Drafter
     tokenizer: Tokenizer | None
     notes: list[str]
@@ -48,6 +49,7 @@ def load(
     tree: tuple[int, int] | None,
     index_share: bool = True,
 ) -> Loaded:
+    tree = None if tree is None else tree_shape(*tree)
     folder, place = checkpoints.resolve(source), partial(weight_sharding, layout)
     with ThreadPoolExecutor() as threads:  # one waits for the interpreter, the other for memory
         reading = threads.submit(_read_tokenizer, folder)
@@ -114,7 +116,9 @@ def _check_tokenizers(folder: Path, wanted: Tokenizer | None) -> None:
         )
 
 
-def _is_default_target(target: Transformer) -> bool:
+def _is_default_target(target: Target) -> bool:
     """Recognises a copy in a folder, in whichever type it was loaded."""
-    norm = np.asarray(target.norm.weight[...]).astype(jnp.bfloat16).tobytes()
-    return (len(target.layers), zlib.crc32(norm)) == _DEFAULT_MARKS
+    if (target.config.family, target.config.depth) != _DEFAULT_SHAPE:
+        return False
+    norm = np.asarray(nnx.state(target)["norm"]["weight"][...]).astype(jnp.bfloat16)
+    return zlib.crc32(norm.tobytes()) == _DEFAULT_NORM

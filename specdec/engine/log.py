@@ -7,7 +7,7 @@ objects would bring on garbage collections that leave the device idle for half a
 import numpy as np
 from jaxtyping import Float, Int
 
-from specdec.metrics import Round
+from specdec.engine.metrics import Round
 
 
 class Log:
@@ -17,10 +17,10 @@ class Log:
     def add(
         self,
         emitted: int,
-        counts: Int[np.ndarray, "rounds 2+drafts"],
+        counts: Int[np.ndarray, "rounds 3+drafts"],
         draft_logits: Float[np.ndarray, "rounds drafts columns"] | None,
     ) -> None:
-        """Notes a call that followed `emitted` tokens. A row is `added, accepted, *drafted`."""
+        """Notes a call after `emitted` tokens. A row is `added, accepted, fell_back, *drafted`."""
         logits = None if draft_logits is None else draft_logits.copy()
         self._calls.append((emitted, counts.copy(), logits))
 
@@ -28,10 +28,11 @@ class Log:
         """Those that made the first `tokens` of output: a stop string can cut a round short."""
         rounds = []
         for emitted, counts, logits in self._calls:
-            for index, (reported, accepted, *drafted) in enumerate(counts.tolist()):
+            for index, (reported, accepted, fell_back, *drafted) in enumerate(counts.tolist()):
                 if added := min(reported, tokens - emitted):
                     verified = [token for token in drafted if token >= 0]
                     kept = None if logits is None else logits[index]
-                    rounds.append(Round(emitted, verified, min(accepted, added), added, kept))
+                    kept_drafts = min(accepted, added)
+                    rounds.append(Round(emitted, verified, kept_drafts, added, kept, fell_back > 0))
                     emitted += added
         return rounds

@@ -1,38 +1,60 @@
 """The host's loop: plan calls, send them, and read results back while later calls run."""
 
+import warnings
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from operator import itemgetter
 
 import jax
 import numpy as np
 
+from specdec.engine.events import Event
 from specdec.engine.handoff import Handoff
 from specdec.engine.programs import Weights
 from specdec.engine.request import Request
 from specdec.engine.runner import Call, Runner
 from specdec.engine.scheduler import Scheduler, Seat
-from specdec.state import Status
+from specdec.round.commit import BROKEN
+from specdec.round.state import Status
+
+_BROKEN_DRAFTER = (
+    "the drafter's logits hold NaN, so its drafts are left out and only cost time; "
+    "if it overflows float16, use bfloat16"
+)
+
+
+class _Failed(Exception):
+    """One request's own call raised. That is its result, and nothing for the others' callers."""
 
 
 class Loop:
     def __init__(self, runner: Runner):
-        self.runner = runner
-        self.scheduler = Scheduler(runner.sizes, runner.options.prefix_cache)
+        self.runner, self.scheduler = runner, Scheduler(runner.sizes)
         self.unfinished: dict[Request, None] = {}
         self._calls: deque[Call] = deque()
+        self._events: list[Event[Request]] = []
+        self._peak = 0
+        """The most requests that there have been at once, since there were none."""
+        self._warned = False
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """An interrupt can land between any two lines, so nothing half done is trusted."""
+        """Nothing half done is trusted, so the device starts afresh.
+
+        After a fault, requests resume from their tokens. An interrupt can land between any two
+        lines, those that append to them included, so it cancels them.
+        """
         try:
             yield
-        except BaseException:
-            for request in self.unfinished:
-                request.finish_reason = request.finish_reason or "cancelled"
-            self.unfinished.clear()
+        except BaseException as error:
             self._calls.clear()
-            self.scheduler = Scheduler(self.runner.sizes, self.runner.options.prefix_cache)
+            self.scheduler = Scheduler(self.runner.sizes)
+            for request in list(self.unfinished):
+                if isinstance(error, Exception) and not request.finish_reason:
+                    self.scheduler.add(request)
+                else:
+                    self._finish(request)
             self.runner.recover()
             raise
 
@@ -40,19 +62,21 @@ class Loop:
         if request.handoff and request.handoff.model != self.runner.identity:
             request.handoff = None  # the weights have changed, so it is prefilled again
         with self.guarded():
+            self._peak = max(self._peak * bool(self.unfinished), len(self.unfinished) + 1)
             self.unfinished[request] = None
             self.scheduler.add(request)
 
     def end(self, request: Request) -> None:
         """Frees all that a request holds. If it has not finished, it is cancelled."""
         with self.guarded():
-            request.finish_reason = request.finish_reason or "cancelled"
-            self.scheduler.remove(request)
-            self.unfinished.pop(request, None)
+            self._finish(request)
 
-    def step(self) -> None:
-        with self.guarded():
+    def step(self) -> list[Event[Request]]:
+        """Returns all that has happened since the last step."""
+        with suppress(_Failed), self.guarded():
             self._step()
+        events, self._events = self._events, []
+        return events
 
     def drain(self, keep: int = 0) -> None:
         """Reads back all but the last `keep` calls."""
@@ -61,40 +85,52 @@ class Loop:
 
     def swap(self, weights: Weights) -> None:
         """Drops every cached entry, as new weights demand. Requests resume from their tokens."""
-        with self.guarded():
+        with suppress(_Failed), self.guarded():
             self.drain()
+        with self.guarded():
             self.runner.hold(weights)
             for request in reversed(list(self.scheduler.seats)):
-                self.scheduler.preempt(request)
+                self._events.append(self.scheduler.preempt(request))
             for request in self.unfinished:
                 request.handoff = None
             self.scheduler.forget_prefixes()
 
-    def warm_up(self, demand: int) -> None:
+    def warm_up(self, demands: Sequence[int]) -> None:
         with self.guarded():
-            self.runner.warm_up(self.scheduler.tables, demand)
+            self.runner.warm_up(self.scheduler.tables, demands)
 
     def _step(self) -> None:
         scheduler, runner = self.scheduler, self.runner
         # Running requests get their pages first. Unread rounds inflate what they ask for.
-        if not scheduler.reserve(preempt=False):
+        if not scheduler.reserve():
             self.drain()
-            scheduler.reserve(preempt=True)
+            self._events += scheduler.make_room()
         earlier = len(self._calls)
 
         # A bounded number of chunks, so that long prompts do not stall those that are decoding.
         for _ in range(runner.sizes.rounds):
             admitted, pieces = scheduler.plan_chunk()
-            runner.admit(admitted, scheduler.tables)
+            for seat in admitted:
+                self._events.append(Event("admitted", seat.request))
+                with self._failing(seat.request):
+                    runner.admit(seat, scheduler.tables)
             if not pieces:
                 break
             self._calls.append(runner.prefill(pieces, scheduler.tables))
 
         if seats := scheduler.decodable():
-            self._calls.append(runner.decode(seats, scheduler.tables, demand=len(scheduler)))
+            self._calls.append(runner.decode(seats, scheduler.tables, demand=self._peak))
             for seat in seats:
                 seat.rounds += runner.sizes.rounds
         self.drain(keep=len(self._calls) - earlier if runner.options.overlap else 0)
+
+    @contextmanager
+    def _failing(self, request: Request) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            request.fail(error)
+            raise _Failed from error
 
     def _read(self, call: Call) -> None:
         seats = {s.slot: s for s in call.seats if self.scheduler.seats.get(s.request) is s}
@@ -102,10 +138,11 @@ class Loop:
             return
         for seat in seats.values():
             seat.rounds -= call.rounds
-        slots, info = call.reply.read()
+        slots, info, policy_state = call.reply.read()
         info = jax.tree.map(lambda x: x.swapaxes(0, 1), info)
         real = np.arange(info.tokens.shape[-1]) < info.added[..., None]
-        counts = np.dstack([info.added, info.accepted, info.drafted])
+        fell_back = np.zeros_like(info.added) if info.fell_back is None else info.fell_back
+        counts = np.dstack([info.added, info.accepted, fell_back, info.drafted])
         # Lists for all rows at once: NumPy calls for each would keep a small model's GPU waiting.
         tokens, logprobs = info.tokens[real].tolist(), info.logprobs[real].tolist()
         ends, statuses = [0, *real.sum(axis=(1, 2)).cumsum().tolist()], info.status[:, -1].tolist()
@@ -116,26 +153,46 @@ class Loop:
             if call.rounds:
                 logits = None if info.draft_logits is None else info.draft_logits[row]
                 request.log.add(len(request.output), counts[row], logits)
-            request.append(tokens[own], logprobs[own], statuses[row])
-            self._settle(seats[slot], statuses[row])
+            if policy_state is not None:
+                request.policy_state = jax.tree.map(itemgetter(row), policy_state)
+            self._append(seats[slot], tokens[own], logprobs[own], statuses[row])
+        if not self._warned and (info.drafted[info.added > 0] == BROKEN).any():
+            self._warned = True
+            warnings.warn(_BROKEN_DRAFTER, RuntimeWarning, stacklevel=1)
 
-    def _settle(self, seat: Seat, status: int) -> None:
-        request = seat.request
-        if status == Status.ERROR:
-            self.scheduler.forget_prefixes()  # pages that it published may hold NaN
-        else:
+    def _append(self, seat: Seat, tokens: list[int], logprobs: list[float], status: int) -> None:
+        request, before = seat.request, len(seat.request.output)
+        try:
+            request.append(tokens, logprobs, status)
+        except Exception as error:  # a tokenizer may raise anything
+            request.fail(error)
+        if len(request.output) > before:
+            self._events.append(Event("emitted", request, request.output[before:]))
+        if status != Status.ERROR:
             self.scheduler.publish(seat, request.length)
         if request.prefill_only:
-            entries, carry = self.runner.export(seat, self.scheduler.tables)
-            request.handoff = Handoff(
-                model=self.runner.identity,
-                params=request.params,
-                prompt_token_ids=request.tokens[: request.prompt_length],
-                token_ids=request.output,
-                logprobs=request.logprobs,
-                status=status,
-                entries=entries,
-                carry=carry,
-            )
+            with self._failing(request):
+                request.handoff = self._hand_off(seat, status)
         if request.finish_reason or request.prefill_only:
-            self.end(request)
+            self._finish(request)
+
+    def _hand_off(self, seat: Seat, status: int) -> Handoff:
+        request, (entries, carry) = seat.request, self.runner.export(seat, self.scheduler.tables)
+        return Handoff(
+            model=self.runner.identity,
+            params=request.params,
+            prompt_token_ids=request.tokens[: request.prompt_length],
+            token_ids=request.output,
+            logprobs=request.logprobs,
+            status=status,
+            entries=entries,
+            carry=carry,
+            policy_state=jax.tree.leaves(request.policy_state),
+        )
+
+    def _finish(self, request: Request) -> None:
+        request.finish_reason = request.finish_reason or "cancelled"
+        self.scheduler.remove(request)
+        if request in self.unfinished:
+            del self.unfinished[request]
+            self._events.append(Event("finished", request))

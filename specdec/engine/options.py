@@ -1,7 +1,8 @@
 """An engine's fixed settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypedDict
 
 import jax
 from jax.sharding import Mesh
@@ -9,26 +10,45 @@ from jax.sharding import Mesh
 from pallas_kernels import Implementation
 from specdec.errors import SpecdecError, whole_number
 from specdec.parallel.layout import Layout
+from specdec.policy.base import Policy
+from specdec.round.start import MAX_DRAFT_TOKENS
 
+type DraftCache = Literal["shared", "separate", "separate-blind"]
 DRAFT_CACHES = ("shared", "separate", "separate-blind")
+
+MOST = {
+    "draft_tokens": MAX_DRAFT_TOKENS,
+    "batch_size": 16_384,
+    "max_length": 1 << 24,
+    "memory_budget": 1 << 44,
+    "cache_pages": 1 << 24,
+    "page_size": 4096,
+    "prefill_tokens": 1 << 17,
+    "rounds_per_call": 1024,
+    "microbatches": 64,
+    "cp_interleave": 4096,
+}
+"""Far above real use. Beyond these, compiling or allocating would take long to fail."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The keyword arguments of `Engine`. docs/engine.md describes each."""
 
+    policy: Policy | None = None
     draft_tokens: int | None = None
     batch_size: int = 8
     max_length: int | None = None
     seed: int = 0
     chat: bool = True
     greedy_only: bool = False
+    copy_weights: bool | None = None
 
     memory_budget: int | None = None
     cache_pages: int | None = None
     page_size: int = 64
     prefix_cache: bool = True
-    draft_cache: Literal["shared", "separate", "separate-blind"] | None = None
+    draft_cache: DraftCache | None = None
 
     prefill_tokens: int | None = None
     rounds_per_call: int | None = None
@@ -36,23 +56,17 @@ class Options:
     microbatches: int = 1
 
     mesh: Mesh | None = None
+    mesh_axes: Mapping[str, str] | None = None
     cp_interleave: int = 1
     prefill_split: Literal["zigzag", "round_robin"] | None = "zigzag"
     implementation: Implementation | None = None
     draft_logits: bool = False
 
     def __post_init__(self) -> None:
-        required = ("batch_size", "page_size", "microbatches", "cp_interleave")
-        optional = (
-            "max_length",
-            "memory_budget",
-            "cache_pages",
-            "prefill_tokens",
-            "rounds_per_call",
-        )
-        for name in required + optional:
-            if name in required or getattr(self, name) is not None:
-                object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+        for name, most in MOST.items():
+            if (value := getattr(self, name)) is not None or getattr(Options, name) is not None:
+                least = 0 if name == "draft_tokens" else 1
+                object.__setattr__(self, name, whole_number(name, value, least, most))
         object.__setattr__(self, "seed", whole_number("seed", self.seed, least=None))
         if self.draft_cache not in (None, *DRAFT_CACHES):
             raise SpecdecError(
@@ -66,10 +80,15 @@ class Options:
             )
 
     @property
+    def rule(self) -> Policy:
+        return Policy() if self.policy is None else self.policy
+
+    @property
     def layout(self) -> Layout:
         return Layout(
             page_size=self.page_size,
             mesh=self.mesh,
+            axes=self.mesh_axes,
             interleave=self.cp_interleave,
             prefill_split=self.prefill_split,
             implementation=self.implementation,
@@ -83,3 +102,31 @@ class Options:
     @property
     def rounds(self) -> int:
         return self.rounds_per_call or (2 if jax.default_backend() == "cpu" else 8)
+
+
+class OptionKeywords(TypedDict, total=False):
+    """`Options`, for editors."""
+
+    policy: Policy | None
+    draft_tokens: int | None
+    batch_size: int
+    max_length: int | None
+    seed: int
+    chat: bool
+    greedy_only: bool
+    copy_weights: bool | None
+    memory_budget: int | None
+    cache_pages: int | None
+    page_size: int
+    prefix_cache: bool
+    draft_cache: DraftCache | None
+    prefill_tokens: int | None
+    rounds_per_call: int | None
+    overlap: bool
+    microbatches: int
+    mesh: Mesh | None
+    mesh_axes: Mapping[str, str] | None
+    cp_interleave: int
+    prefill_split: Literal["zigzag", "round_robin"] | None
+    implementation: Implementation | None
+    draft_logits: bool

@@ -5,6 +5,10 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
+import numpy as np
+
+from specdec.engine.sizes import PoolSize
+
 
 def extend_keys(
     keys: list[bytes], tokens: Sequence[int], pages: int, page_tokens: int, lookahead: int
@@ -22,9 +26,10 @@ def extend_keys(
 class PagePool:
     """A page is free, held by requests, or cached: unheld but worth keeping, until evicted."""
 
-    def __init__(self, size: int):
-        self.holders = [0] * size
-        self.free = list(range(size - 1, -1, -1))
+    def __init__(self, size: PoolSize):
+        self.retention, self.reused = size.retention, size.reused
+        self.holders = [0] * size.pages
+        self.free = list(range(size.pages - 1, -1, -1))
         self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -43,7 +48,9 @@ class PagePool:
         return pages
 
     def can_hold(self, shared: Sequence[int], total: int) -> bool:
-        """Whether `shared` can be topped up to `total` pages."""
+        """Whether `shared` can be topped up to `total` pages, where a request needs them all."""
+        if self.retention.reads:
+            return True
         return total - len(shared) <= self.available - sum(page in self.cached for page in shared)
 
     def hold(self, pages: Sequence[int]) -> None:
@@ -88,3 +95,36 @@ class PagePool:
         self.cached.clear()
         self._page_of.clear()
         self._key_of.clear()
+
+
+class Lease:
+    """The pages that one request holds in one pool, which it keeps its row of a table in step with.
+
+    Attributes:
+        pages: Page ids by their place in the request, in order. Some places may have none.
+        end: The place after the last that it was given.
+        whole_from: Pages before this place may be written only in part, and are never offered.
+    """
+
+    def __init__(self, pool: PagePool, table: np.ndarray, shared: Sequence[int], hits: int):
+        """Starts with `shared` pages, which come just before the place `hits`."""
+        self.pool, self._table, self.whole_from = pool, table, 0
+        self.end = hits if shared else 0
+        self.pages = dict(enumerate(shared, self.end - len(shared)))
+        table[self.end - len(shared) : self.end] = shared
+        pool.hold(shared)
+
+    def extend(self, first: int, end: int) -> None:
+        """Adds new pages up to `end`, leaving out any before `first`."""
+        for place in range(max(first, self.end), end):
+            self._table[place] = self.pages[place] = self.pool.allocate()
+        self.end = max(self.end, end)
+
+    def drop_below(self, first: int) -> None:
+        self.pool.release([self.pages.pop(place) for place in list(self.pages) if place < first])
+        self._table[:first] = -1
+
+    def publish(self, keys: Sequence[bytes], first: int, end: int) -> None:
+        for place in range(max(first, self.whole_from), end) if self.pool.reused else ():
+            if place in self.pages:
+                self.pool.publish(self.pages[place], keys[place])

@@ -12,17 +12,27 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from specdec.cache import NOWHERE, Cache
 from specdec.drafters.base import Drafter
 from specdec.engine.packed import Packed
-from specdec.models.transformer import Transformer
-from specdec.models.view import LayerSpec, Pools
-from specdec.prefill import prefill
-from specdec.settings import Settings
-from specdec.state import Requests, State, Status
-from specdec.step import Info, decode
+from specdec.families.target import Target
+from specdec.memory.kind import FOREVER, Caches, Exported, LayerCache, Retention
+from specdec.memory.kv_cache import KVCache
+from specdec.memory.paged import NOWHERE
+from specdec.policy.settings import Settings
+from specdec.round.commit import Info
+from specdec.round.prefill import prefill
+from specdec.round.state import Requests, State, Status
+from specdec.round.step import decode
 
-type Tables = Int[Array, "pools slots max_pages"]
+_SIDES = "target", "draft"
+"""How the names of each model's arrays start in a hand-off, as in "draft.0.keys"."""
+
+
+class Tables(struct.PyTreeNode):
+    """Every pool's page tables, and for each model the pool of each of its layers' retentions."""
+
+    ids: Int[Array | np.ndarray, "pools slots max_pages"]
+    pools: tuple[tuple[tuple[Retention, int], ...], ...] = struct.field(pytree_node=False)
 
 
 class Weights(struct.PyTreeNode):
@@ -32,11 +42,11 @@ class Weights(struct.PyTreeNode):
     structure: Any = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, target: Transformer, drafter: Drafter) -> Self:
+    def of(cls, target: Target, drafter: Drafter) -> Self:
         return cls(*jax.tree.flatten((target, drafter)))
 
     @property
-    def models(self) -> tuple[Transformer, Drafter]:
+    def models(self) -> tuple[Target, Drafter]:
         return jax.tree.unflatten(self.structure, self.leaves)
 
 
@@ -46,31 +56,34 @@ class Newcomers(NamedTuple):
     slots: Int[Array | np.ndarray, "rows"]
     tokens: Int[Array | np.ndarray, "rows max_length"]
     settings: Settings
+    policy_state: Any
 
 
 class Reply(NamedTuple):
-    """What a call did, round by round, and the slot that each of its rows answers for."""
+    """What a call did, round by round, and each row's slot and policy state."""
 
     packed: Packed
     draft_logits: Float[Array, "rounds batch drafts columns"] | None
 
     @classmethod
-    def of(cls, slots: Int[Array, "batch"], info: Info) -> Self:
-        return cls(Packed.of(slots, info._replace(draft_logits=None)), info.draft_logits)
+    def of(cls, state: State, slots: Int[Array, "batch"], info: Info) -> Self:
+        kept = jax.tree.map(lambda x: x.at[slots].get(mode="clip"), state.requests.policy_state)
+        return cls(Packed.of(slots, info._replace(draft_logits=None), kept), info.draft_logits)
 
-    def read(self) -> tuple[np.ndarray, Info]:
-        """Waits for the call, and gives the slots and the rounds on the host."""
+    def read(self) -> tuple[np.ndarray, Info, Any]:
+        """Waits for the call, and gives those three on the host."""
         packed, draft_logits = jax.device_get(self)
-        slots, info = packed.unpacked()
-        return slots, info._replace(draft_logits=draft_logits)
+        slots, info, kept = packed.unpacked()
+        return slots, info._replace(draft_logits=draft_logits), kept
 
 
 def prefill_chunk(weights: Weights, state: State, work: Packed, width: int) -> tuple[State, Reply]:
     tables, newcomers, chunk = work.unpacked()
-    state = _with_tables(_admitted(weights, state, *newcomers), tables)
-    state, info = prefill(*weights.models, state, chunk, width)
+    ready = _with_tables(_admitted(weights, state, *newcomers), tables)
+    done, info = prefill(*weights.models, ready, chunk, width)
+    state = state.after(done.requests, done.cache.layers, done.draft_cache.layers)
     slots = jnp.where(chunk.samples, chunk.slots, NOWHERE)
-    return _with_tables(state, None), Reply.of(slots, jax.tree.map(lambda x: x[None], info))
+    return state, Reply.of(state, slots, jax.tree.map(lambda x: x[None], info))
 
 
 def decode_slots(
@@ -87,22 +100,21 @@ def decode_slots(
     slots = empty.at[shards, rows].set(queues, mode="drop").ravel()
     part = _with_tables(state, tables).take(slots)
     part, info = decode(*weights.models, part, rounds, draft_logits=draft_logits)
-    return state.put(slots, part), Reply.of(slots, info)
+    state = state.put(slots, part)
+    return state, Reply.of(state, slots, info)
 
 
-def export(
-    state: State, tables: Tables, slots: Int[Array, "shards"], width: int
-) -> tuple[dict[str, Array], dict[str, Array]]:
-    """One request's entries in token order, and its carry. Other shards' slots are padding."""
-    part, shard = _with_tables(state, tables).take(slots), slots.argmin()
-    lengths = part.requests.lengths
-
-    def read(cache: Cache) -> Pools:
+def export(state: State, work: Packed, width: int) -> tuple[dict[str, Array], dict[str, Array]]:
+    """A request's arrays that have a row a token, and the rest. Other shards' slots are padding."""
+    tables, slots = work.unpacked()
+    part = _with_tables(state, tables).take(slots)
+    lengths, per_token, per_request = part.requests.lengths, _named(()), _named(part.requests.carry)
+    for side, cache in zip(_SIDES, part.caches, strict=True):
         view = cache.view(jnp.zeros_like(lengths), lengths, jnp.arange(width))
-        return tuple(map(view.read, cache.pools))
-
-    entries = by_entry_name(read(part.cache), read(part.draft_cache))
-    return jax.tree.map(lambda x: x[shard], (entries, _named(part.requests.carry)))
+        exported = [layer.memory.export(view, layer) for layer in cache.layers]
+        per_token |= _named({side: [one.per_token for one in exported]})
+        per_request |= _named({side: [one.per_request for one in exported]})
+    return jax.tree.map(lambda x: x[slots.argmin()], (per_token, per_request))
 
 
 def adopt(
@@ -112,64 +124,62 @@ def adopt(
     entries: dict[str, Array],
     carry: dict[str, Array],
 ) -> State:
-    """The inverse of `export`, for a newcomer. Each pool takes its span of positions."""
+    """The inverse of `export`, for a newcomer. Each model's cache takes its span of positions."""
     tables, newcomer, slots, spans = work.unpacked()
     state = _admitted(weights, state, *newcomer)
-    part, (target, drafter) = _with_tables(state, tables).take(slots), weights.models
-    offsets = jnp.arange(len(next(iter(entries.values()))))
+    part = _with_tables(state, tables).take(slots)
+    offsets = jnp.arange(max(map(len, entries.values()), default=1))
 
-    def filled(side: str, cache: Cache, spec: tuple[LayerSpec, ...], span: Array) -> Cache:
-        def rows(layer: int, name: str) -> Array:
-            stored = entries[f"{side}.{layer}.{name}"].reshape(-1, *spec[layer][name])
-            return jnp.stack([stored] * len(slots))
+    def within(arrays: dict[str, Array], prefix: str) -> dict[str, Array]:
+        own = {n.removeprefix(prefix): x for n, x in arrays.items() if n.startswith(prefix)}
+        return {name: jnp.stack([x] * len(slots)) for name, x in own.items()}
 
-        first, end = span
-        counts, wanted = (
-            jnp.where(slots == NOWHERE, 0, end),
-            jnp.where(offsets < first, end, offsets),
+    def filled(side: str, cache: KVCache, span: Array) -> Caches:
+        (first, end), zeros = span, jnp.zeros_like(slots)
+        counts = jnp.where(slots == NOWHERE, 0, end)
+        view = cache.view(zeros, counts, offsets, shared_below=zeros + first)
+        return tuple(
+            layer.memory.adopt(view, layer, Exported(*(within(x, name) for x in (entries, carry))))
+            for name, layer in ((f"{side}.{i}.", layer) for i, layer in enumerate(cache.layers))
         )
-        view = cache.view(jnp.zeros_like(slots), counts, wanted)
-        pools = (view.write(p, {n: rows(i, n) for n in p}) for i, p in enumerate(cache.pools))
-        return cache.replace(pools=tuple(pools))
 
-    cache = filled("target", part.cache, target.cache_spec, spans[0])
-    draft_cache = filled("draft", part.draft_cache, drafter.cache_spec, spans[1])
+    def taken_over(fresh: Any) -> Any:
+        """What the hand-off lacks keeps the value that admission gave it."""
+        given = (carry.get(name, x) for name, x in _named(fresh).items())
+        given = jax.tree.unflatten(jax.tree.structure(fresh), given)
+        return jax.tree.map(lambda old, new: jnp.broadcast_to(new, old.shape), fresh, given)
 
-    # What the hand-off lacks keeps the value that admission gave it: for a seed, its sentinel.
-    fresh = _named(part.requests.carry)
-    leaves = [jnp.broadcast_to(carry.get(name, x), x.shape) for name, x in fresh.items()]
     requests = part.requests.replace(
         lengths=jnp.full_like(slots, spans[0, 1]),
         status=jnp.full_like(slots, Status.RUNNING),
-        carry=jax.tree.unflatten(jax.tree.structure(part.requests.carry), leaves),
+        carry=taken_over(part.requests.carry),
     )
-    return state.put(slots, part.replace(requests=requests, cache=cache, draft_cache=draft_cache))
+    return state.put(slots, part.after(requests, *map(filled, _SIDES, part.caches, spans)))
 
 
 def erase_pages(state: State, pages: Int[Array, "pages"]) -> State:
-    """Zeroes pages of the drafter's pool, for the ablation in which it starts blind."""
-    pools = jax.tree.map(lambda x: x.at[pages].set(0, mode="drop"), state.draft_cache.pools)
-    return state.replace(draft_cache=state.draft_cache.replace(pools=pools))
+    """Zeroes pages of the drafter's, for the ablation in which it starts blind."""
+
+    def erased(layer: LayerCache) -> LayerCache:
+        zeroed = jax.tree.map(lambda x: x.at[pages].set(0, mode="drop"), layer)
+        return zeroed if layer.memory.retention == FOREVER else layer
+
+    return state.after(
+        state.requests, state.cache.layers, tuple(map(erased, state.draft_cache.layers))
+    )
 
 
-def by_entry_name(target: Pools, draft: Pools) -> dict[str, Array]:
-    """Both caches' arrays under their names in a hand-off, such as "draft.0.keys"."""
-    return _named({"target": target, "draft": draft})
-
-
-def _admitted(
-    weights: Weights, state: State, slots: Array, tokens: Array, settings: Settings
-) -> State:
+def _admitted(weights: Weights, state: State, slots: Array, *rows: Any) -> State:
     """Starts slots afresh, so that nothing of their last occupants is left."""
-    fresh = Requests.fresh(*weights.models, tokens, settings)
+    fresh = Requests.fresh(*weights.models, *rows)
     return state.replace(requests=state.requests.put(slots, fresh))
 
 
-def _with_tables(state: State, tables: Tables | None) -> State:
-    target, draft = (None, None) if tables is None else (tables[0], tables[-1])
+def _with_tables(state: State, tables: Tables) -> State:
+    target, draft = ({r: tables.ids[pool] for r, pool in own} for own in tables.pools)
     return state.replace(
-        cache=state.cache.replace(page_table=target),
-        draft_cache=state.draft_cache.replace(page_table=draft),
+        cache=state.cache.replace(page_tables=target),
+        draft_cache=state.draft_cache.replace(page_tables=draft),
     )
 
 

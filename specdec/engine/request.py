@@ -1,14 +1,16 @@
 """A request as the host tracks it."""
 
+import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from specdec.engine.handoff import Handoff
 from specdec.engine.log import Log
 from specdec.engine.result import FinishReason, Result
-from specdec.engine.text import TextStream, Tokenizer
-from specdec.params import SamplingParams
-from specdec.settings import Settings
-from specdec.state import Status
+from specdec.policy.params import SamplingParams
+from specdec.policy.settings import Settings
+from specdec.round.state import Status
+from specdec.text.tokenizer import TextStream, Tokenizer
 
 _REASONS: dict[int, FinishReason] = {
     Status.STOP: "stop",
@@ -27,6 +29,8 @@ class Request:
         keys: The prefix-cache keys of its pages, as far as they were needed.
         handoff: Another engine's prefill, until this one has taken it in. Or, if `prefill_only`,
             what this engine made.
+        policy_state: As of its newest token, so that it can resume.
+        fault: Why it failed on the host.
     """
 
     tokens: list[int]
@@ -41,7 +45,9 @@ class Request:
     log: Log = field(default_factory=Log)
     keys: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None
+    policy_state: Any = None
     finish_reason: FinishReason | None = None
+    fault: str | None = None
 
     def __post_init__(self) -> None:
         self.prompt_length, self.max_length = len(self.tokens), int(self.settings.max_length)
@@ -56,7 +62,8 @@ class Request:
     def text(self) -> str:
         if self._stream is None:
             return ""
-        self._stream.update(self.output, final=self.finish_reason is not None)
+        if not self.fault:
+            self._stream.update(self.output, final=self.finish_reason is not None)
         return self._stream.text
 
     def append(self, tokens: list[int], logprobs: list[float], status: int) -> None:
@@ -76,6 +83,11 @@ class Request:
         self.tokens += tokens[:count]
         self.logprobs += logprobs[:count]
 
+    def fail(self, error: Exception) -> None:
+        """Ends it. Its text may be what failed, so that stays as it is."""
+        self.finish_reason, self.fault = "error", f"{type(error).__name__}: {error}"
+        self.logprobs += [math.nan] * (len(self.output) - len(self.logprobs))
+
     def result(self) -> Result:
         assert self.finish_reason is not None
         return Result(
@@ -85,7 +97,7 @@ class Request:
             cached_tokens=self.cached_tokens or 0,
             prompt_token_ids=self.tokens[: self.prompt_length],
             logprobs=self.logprobs,
-            error=_NAN if self.finish_reason == "error" else None,
+            error=(self.fault or _NAN) if self.finish_reason == "error" else None,
             _log=self.log,
             _tokenizer=self.tokenizer,
             _draft_tokens=self.draft_tokens,

@@ -7,9 +7,9 @@ from itertools import groupby
 from typing import Literal
 
 from specdec.engine.log import Log
-from specdec.engine.text import TextStream, Tokenizer
+from specdec.engine.metrics import Round, acceptance_length
 from specdec.errors import SpecdecError
-from specdec.metrics import Round, acceptance_length
+from specdec.text.tokenizer import TextStream, Tokenizer
 
 type FinishReason = Literal["stop", "length", "cancelled", "error"]
 

@@ -12,22 +12,26 @@ from jax.sharding import PartitionSpec as P
 from jax.sharding import make_single_device_sharding
 
 from pallas_kernels import record_choices
-from specdec.cache import Cache
-from specdec.compiling import CPU_OPTIONS, GPU_OPTIONS
 from specdec.drafters.base import Drafter
 from specdec.engine import programs
 from specdec.engine.arguments import Arguments
 from specdec.engine.handoff import padded_length
+from specdec.engine.lineage import first_fingerprint
 from specdec.engine.options import Options
 from specdec.engine.scheduler import Piece, Seat
-from specdec.engine.sizes import Sizes
+from specdec.engine.sizes import DRAFTER, TARGET, Sizes
 from specdec.errors import SpecdecError
-from specdec.models.fingerprint import fingerprint
-from specdec.models.transformer import Transformer
+from specdec.families.fingerprint import fingerprint
+from specdec.families.target import Target
+from specdec.memory.kv_cache import KVCache
 from specdec.parallel.weights import shard_weights
-from specdec.params import SamplingParams
-from specdec.settings import Settings
-from specdec.state import Requests, State
+from specdec.policy.params import SamplingParams
+from specdec.policy.settings import Settings
+from specdec.round.compiling import CPU_OPTIONS, GPU_OPTIONS
+from specdec.round.state import Requests, State
+
+_PADDING = 4
+"""How many times the rows that its requests need a batch may have."""
 
 
 class Call(NamedTuple):
@@ -39,14 +43,17 @@ class Call(NamedTuple):
 
 
 class Runner:
-    def __init__(self, target: Transformer, drafter: Drafter, options: Options, sizes: Sizes):
-        self.options, self.sizes, self.layout = options, sizes, options.layout
-        home = next(iter(jnp.asarray(target.norm.weight[...]).devices()))
+    def __init__(self, weights: programs.Weights, options: Options):
+        self.options, self.layout = options, options.layout
+        target, drafter = weights.models
+        home = next(iter(jnp.asarray(weights.leaves[0]).devices()))
         self._everywhere = self.layout.sharding(P()) or make_single_device_sharding(home)
+        self.hold(weights)
+        self.sizes = sizes = Sizes.of(target, drafter, options)
         blank = Settings.of([0], SamplingParams(), target.config, 2, options.greedy_only)
-        self.arguments = Arguments(sizes, blank)
+        policy_state = jax.tree.map(lambda x: np.asarray(x)[0], options.rule.init_state(1))
+        self.arguments = Arguments(sizes, blank, policy_state)
         self._widths: set[int] = set()
-        self.hold(programs.Weights.of(target, drafter))
         self.state = self._allocate()
 
         # Outputs keep the inputs' shardings, or the second call would compile again.
@@ -59,10 +66,10 @@ class Runner:
         self._prefill = reporting(own(programs.prefill_chunk), static_argnums=3)
         self._decode = reporting(own(programs.decode_slots), static_argnums=(3, 4, 5))
         self._adopt = updating(own(programs.adopt), out_shardings=state)
-        self._export = jax.jit(own(programs.export), static_argnums=3, out_shardings=outputs[1])
+        self._export = jax.jit(own(programs.export), static_argnums=2, out_shardings=outputs[1])
         self._erase = jax.jit(own(programs.erase_pages), donate_argnums=0, out_shardings=state)
 
-    def conformed(self, target: Transformer, drafter: Drafter) -> programs.Weights:
+    def conformed(self, target: Target, drafter: Drafter) -> programs.Weights:
         """New weights in the types of the present ones, if they can take their place."""
         for new, old in zip((target, drafter), self.given.models, strict=True):
             if _outline(new) != _outline(old):
@@ -77,7 +84,8 @@ class Runner:
         given = self._placed(*weights.models)
         target, drafter = given.models
         prepared = self._placed(target, drafter.prepared(target))
-        self.__dict__.pop("identity", None)
+        for name in ("identity", "first_identity"):
+            self.__dict__.pop(name, None)
         self.given, self.weights = given, prepared
 
     def recover(self) -> None:
@@ -89,26 +97,24 @@ class Runner:
     @cached_property
     def identity(self) -> str:
         """Names the models and their weights, whatever the mesh."""
-        return self.identity_by(fingerprint)
+        return self._identity_by(fingerprint)
 
-    def identity_by(self, naming: Callable[[Transformer, Drafter], str]) -> str:
-        target, drafter = self.given.models
-        digest = naming(target, drafter)
-        return f"{target.config.family}/{target.dtype}/taps{list(drafter.taps)}/{digest}"
+    @cached_property
+    def first_identity(self) -> str:
+        return self._identity_by(first_fingerprint)
 
-    @property
+    @cached_property
     def entry_widths(self) -> dict[str, int]:
         """What a hand-off must hold. A TPU stores latents wider than other devices do."""
-        pools = programs.by_entry_name(self.state.cache.pools, self.state.draft_cache.pools)
-        return {name: pool.shape[-1] for name, pool in pools.items()}
+        work = self.arguments.export([], np.zeros((len(self.sizes.pools), 1, 1), np.int32))
+        return {n: x.shape[-1] for n, x in self._export.eval_shape(self.state, work, 1)[0].items()}
 
-    def admit(self, seats: Sequence[Seat], tables: np.ndarray) -> None:
-        """Does what must precede their prefill."""
-        for seat in seats:
-            if seat.request.handoff:
-                self._take_in(seat, tables)
-            elif self.sizes.blind and seat.reused:
-                self.state = self._erase(self.state, self.arguments.reused_draft_pages(seat))
+    def admit(self, seat: Seat, tables: np.ndarray) -> None:
+        """Does what must precede its prefill."""
+        if seat.request.handoff:
+            self._take_in(seat, tables)
+        elif self.sizes.blind and seat.reused:
+            self.state = self._erase(self.state, self.arguments.reused_draft_pages(seat))
 
     def prefill(self, pieces: Sequence[Piece], tables: np.ndarray) -> Call:
         busiest = _busiest([piece.seat for piece in pieces])
@@ -124,10 +130,11 @@ class Runner:
         self.state, reply = self._decode(self.weights, self.state, work, *statics)
         return _sent(seats, self.sizes.rounds, reply)
 
-    def warm_up(self, tables: np.ndarray, demand: int) -> None:
+    def warm_up(self, tables: np.ndarray, demands: Sequence[int]) -> None:
         """Compiles the programs side by side, then runs each on padding alone."""
-        sizes, statics = self.sizes, self._decoding(0, demand)
-        calls: list[Any] = [(self._decode, (self.arguments.decode([], tables), *statics))]
+        sizes, work = self.sizes, self.arguments.decode([], tables)
+        statics = dict.fromkeys(self._decoding(0, demand) for demand in demands)
+        calls: list[Any] = [(self._decode, (work, *one)) for one in statics]
         for width in sizes.chunk_widths:
             calls.append((self._prefill, (self.arguments.prefill([], tables, width), sizes.piece)))
         with ThreadPoolExecutor() as threads:
@@ -147,7 +154,7 @@ class Runner:
 
     def export(self, seat: Seat, tables: np.ndarray) -> tuple[dict[str, Any], dict[str, Any]]:
         width = padded_length(seat.request.prompt_length)
-        return self._export(self.state, tables.copy(), self.arguments.slots([seat], 1), width)
+        return self._export(self.state, self.arguments.export([seat], tables), width)
 
     def _take_in(self, seat: Seat, tables: np.ndarray) -> None:
         request, handoff = seat.request, seat.request.handoff
@@ -156,33 +163,41 @@ class Runner:
         work = self.arguments.adopt(seat, tables)
         self.state, request.handoff = self._adopt(self.weights, self.state, work, *arrays), None
 
+    def _identity_by(self, naming: Callable[[Target, Drafter], str]) -> str:
+        target, drafter = self.given.models
+        digest = naming(target, drafter)
+        return f"{target.config.family}/{target.dtype}/taps{list(drafter.taps)}/{digest}"
+
     def _decoding(self, busiest: int, demand: int) -> tuple[int, int, bool]:
-        """Its static arguments, with rows for `demand` requests if the batch has them."""
+        """Its static arguments, for `busiest` rows now and for `demand` requests at the peak."""
         sizes, parts = self.sizes, self.options.microbatches
-        needed = min(max(busiest, -(-demand // sizes.shards)), sizes.rows)
-        # Padding is cheaper than compiling, so any batch that has been compiled and fits will do.
-        width = min((w for w in self._widths if w >= needed), default=0)
-        width = width or -(-min(1 << (needed - 1).bit_length(), sizes.rows) // parts) * parts
-        self._widths.add(width)
+        peak = min(max(busiest, -(-demand // sizes.shards)), sizes.rows)
+        # Some padding is cheaper than compiling, and a batch's last requests compile nothing.
+        if not any(peak <= width <= _PADDING * peak for width in self._widths):
+            self._widths.add(-(-min(1 << (peak - 1).bit_length(), sizes.rows) // parts) * parts)
+        width = min(width for width in self._widths if width >= min(busiest or peak, sizes.rows))
         return width, sizes.rounds, self.options.draft_logits
 
-    def _placed(self, target: Transformer, drafter: Drafter) -> programs.Weights:
+    def _placed(self, target: Target, drafter: Drafter) -> programs.Weights:
         if self.layout.mesh is None:
             return jax.device_put(programs.Weights.of(target, drafter), self._everywhere)
         return programs.Weights.of(*shard_weights((target, drafter), self.layout))
 
     def _allocate(self) -> State:
-        sizes, (target, drafter) = self.sizes, self.weights.models
-        _, tokens, settings = self.arguments.newcomers([], sizes.shards * sizes.slots)
-        fresh = jax.jit(Requests.fresh, out_shardings=self._everywhere)
-        requests = fresh(target, drafter, tokens, settings)
-        caches = [
-            Cache.allocate(model.cache_spec, sizes.pages, None, self.layout, target.dtype)
-            for model in (target, drafter)
-        ]
+        sizes, models = self.sizes, self.weights.models
+
+        def cache(model: int) -> KVCache:
+            pages = {pool.retention: pool.pages for pool in sizes.pools if model in pool.serves}
+            memories = models[model].memories
+            return KVCache.allocate(memories, pages.__getitem__, self.layout, models[0].dtype)
+
+        _, *blank = self.arguments.newcomers([], sizes.shards * sizes.slots)
+        requests = jax.jit(Requests.fresh, out_shardings=self._everywhere)(*models, *blank)
+        caches = cache(TARGET), cache(DRAFTER)
         if self.layout.mesh is None:
             caches = jax.device_put(caches, self._everywhere)
-        return State(requests, caches[0], caches[1], sizes.draft_tokens, self.options.microbatches)
+        policy = jax.device_put(self.options.rule, self._everywhere, may_alias=False)
+        return State(requests, *caches, policy, sizes.draft_tokens, self.options.microbatches)
 
 
 def _outline(tree: Any) -> Hashable:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specdec.engine.pages import PagePool, extend_keys
+from specdec.engine.events import Event
+from specdec.engine.pages import Lease, PagePool, extend_keys
 from specdec.engine.request import Request
 from specdec.engine.sizes import Sizes
 
@@ -16,7 +17,7 @@ class Seat:
     """One stay of a request on the device. A result for a seat that has been left is dropped.
 
     Attributes:
-        pages: Its page ids in each pool.
+        leases: Its pages in each pool.
         reused: Tokens that came from the prefix cache.
         filled: Tokens whose prefill has been planned.
         published: Pages already offered to the prefix cache.
@@ -26,7 +27,7 @@ class Seat:
     request: Request
     shard: int
     slot: int
-    pages: list[list[int]]
+    leases: list[Lease]
     reused: int
     filled: int
     published: int
@@ -47,17 +48,16 @@ class Piece(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest request goes back to waiting."""
+    """First come, first served. When pages run out, the youngest request goes back to waiting.
 
-    def __init__(self, sizes: Sizes, prefix_cache: bool):
-        self.sizes = sizes
-        # How many of the pools, the target's first, keep pages for reuse.
-        self._reusing = 0 if not prefix_cache else 1 if sizes.blind else sizes.pools
-        shards = range(sizes.shards)
-        self.pools = [[PagePool(sizes.pages) for _ in range(sizes.pools)] for _ in shards]
-        self.tables = np.full(
-            (sizes.pools, sizes.shards * sizes.slots, sizes.table_width), -1, "i4"
-        )
+    Only the pools that keep every token can run out: `Sizes` gives the others all that they need.
+    """
+
+    def __init__(self, sizes: Sizes):
+        self.sizes, shards = sizes, range(sizes.shards)
+        self.pools = [[PagePool(size) for size in sizes.pools] for _ in shards]
+        shape = len(sizes.pools), sizes.shards * sizes.slots, sizes.table_width
+        self.tables = np.full(shape, -1, np.int32)
         self._free = [list(range(s * sizes.slots, (s + 1) * sizes.slots))[::-1] for s in shards]
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.seats: dict[Request, Seat] = {}  # oldest first
@@ -71,15 +71,15 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         self.waiting.pop(request, None)
         if seat := self.seats.pop(request, None):
-            for pool, pages in zip(self.pools[seat.shard], seat.pages, strict=True):
-                pool.release(pages)
-            self.tables[:, seat.slot] = -1
+            for lease in seat.leases:
+                lease.drop_below(self.sizes.table_width)
             self._free[seat.shard].append(seat.slot)
 
-    def preempt(self, request: Request) -> None:
+    def preempt(self, request: Request) -> Event[Request]:
         self.remove(request)
         self.add(request)
         self.waiting.move_to_end(request, last=False)
+        return Event("preempted", request)
 
     def forget_prefixes(self) -> None:
         for pools in self.pools:
@@ -88,6 +88,7 @@ class Scheduler:
 
     def plan_chunk(self) -> tuple[list[Seat], list[Piece]]:
         """Fills a prefill chunk, admitting requests as it needs them. Returns those too."""
+        self._trim()
         admitted, pieces = [], []
         room = [self.sizes.pieces] * self.sizes.shards
         for seat in self.seats.values():
@@ -107,27 +108,30 @@ class Scheduler:
             and request.length + 1 + seat.rounds < request.max_length
         ]
 
-    def reserve(self, *, preempt: bool) -> bool:
+    def reserve(self) -> bool:
         """Gives every decodable request the pages for one more call, or says that it cannot."""
+        self._trim()
+        return all(map(self._grow, self.decodable()))
+
+    def make_room(self) -> list[Event[Request]]:
+        """As `reserve`, but preempts until it can."""
+        events = []
+        self._trim()
         for seat in self.decodable():
-            needed = self._pages_needed(seat.request, seat.rounds)
-            while seat.request in self.seats and not self._grow(seat, needed):
-                if not preempt:
-                    return False
+            while seat.request in self.seats and not self._grow(seat):
                 youngest = next(s for s in reversed(self.seats.values()) if s.shard == seat.shard)
-                self.preempt(youngest.request)
-        return True
+                events.append(self.preempt(youngest.request))
+        return events
 
     def publish(self, seat: Seat, length: int) -> None:
         """Offers for reuse the full pages among a request's first `length` tokens."""
         request, sizes = seat.request, self.sizes
         full = min(length, len(request.tokens) - sizes.lookahead) // sizes.page_tokens
-        if not self._reusing or full <= seat.published:
+        if not sizes.pools[0].reused or full <= seat.published:
             return
         extend_keys(request.keys, request.tokens, full, sizes.page_tokens, sizes.lookahead)
-        for pool, pages in zip(self.pools[seat.shard][: self._reusing], seat.pages, strict=False):
-            for index in range(seat.published, full):
-                pool.publish(pages[index], request.keys[index])
+        for lease in seat.leases:
+            lease.publish(request.keys, seat.published, full)
         seat.published = full
 
     def _pages_needed(self, request: Request, rounds_sent: int) -> int:
@@ -137,30 +141,34 @@ class Scheduler:
         ahead = (rounds_sent + self.sizes.rounds - 1) * (self.sizes.draft_tokens + 1)
         return self.sizes.pages_for(min(request.length + ahead, request.max_length - 1))
 
-    def _grow(self, seat: Seat, needed: int) -> bool:
-        if needed <= min(map(len, seat.pages)):
-            return True
-        pools = self.pools[seat.shard]
-        if any(needed - len(p) > pool.available for pool, p in zip(pools, seat.pages, strict=True)):
+    def _grow(self, seat: Seat) -> bool:
+        needed = self._pages_needed(seat.request, seat.rounds)
+        short = [lease for lease in seat.leases if lease.end < needed]
+        if any(needed - lease.end > lease.pool.available for lease in short):
             return False
-        for pool, pages, table in zip(pools, seat.pages, self.tables, strict=True):
-            pages += [pool.allocate() for _ in range(needed - len(pages))]
-            table[seat.slot, :needed] = pages
+        for lease in short:
+            lease.extend(0, needed)
         return True
+
+    def _trim(self) -> None:
+        """Frees the pages that no later call will read. Calls that were sent have their tables."""
+        for index, size in enumerate(self.sizes.pools):
+            for request, seat in self.seats.items() if size.retention.reads else ():
+                length = request.length if seat.prefilled else seat.filled
+                first = size.retention.first_page(length, self.sizes.page_tokens)
+                seat.leases[index].drop_below(first)
 
     def _admit(self, request: Request, room: list[int]) -> Seat | None:
         """Seats a request in the shard that holds most of its prefix, or else is emptiest."""
         sizes, needed = self.sizes, self._pages_needed(request, 0)
         # The last token is always recomputed: its state is not cached, and the drafter needs it.
-        reusable = (request.length - 1) // sizes.page_tokens if self._reusing else 0
+        reusable = (request.length - 1) // sizes.page_tokens * sizes.pools[0].reused
         offers = []
         for shard, pools in enumerate(self.pools):
             if not (room[shard] and self._free[shard]):
                 continue
             extend_keys(request.keys, request.tokens, reusable, sizes.page_tokens, sizes.lookahead)
-            matches = [pool.match(request.keys[:reusable]) for pool in pools]
-            hits = min(map(len, matches[: self._reusing]), default=0)
-            shared = [match[:hits] for match in matches]
+            hits, shared = self._prefix(pools, request.keys[:reusable])
             if all(pool.can_hold(pages, needed) for pool, pages in zip(pools, shared, strict=True)):
                 offers.append((hits, len(self._free[shard]), -shard, shared))
         if not offers:
@@ -168,20 +176,37 @@ class Scheduler:
 
         hits, _, negated, shared = max(offers)
         shard, reused = -negated, hits * sizes.page_tokens
-        for pool, pages in zip(self.pools[shard], shared, strict=True):
-            pool.hold(pages)
-        seat = Seat(request, shard, self._free[shard].pop(), shared, reused, reused, hits)
-        self._grow(seat, needed)
+        slot, leases = self._free[shard].pop(), []
+        for pool, table, pages in zip(self.pools[shard], self.tables, shared, strict=True):
+            leases.append(Lease(pool, table[slot], pages, hits))
+            if not pool.retention.reads:
+                leases[-1].extend(0, needed)
         del self.waiting[request]
-        self.seats[request] = seat
+        self.seats[request] = seat = Seat(request, shard, slot, leases, reused, reused, hits)
         if request.cached_tokens is None:
             request.cached_tokens = reused
         return seat
 
+    def _prefix(self, pools: list[PagePool], keys: list[bytes]) -> tuple[int, list[list[int]]]:
+        """The most pages of `keys` that every pool can resume after, and each pool's for that."""
+
+        def wanted(pool: PagePool, hits: int) -> list[bytes]:
+            first = pool.retention.first_page(hits * self.sizes.page_tokens, self.sizes.page_tokens)
+            return keys[first:hits] if pool.reused else []
+
+        def has(pool: PagePool, hits: int) -> bool:
+            return len(pool.match(needed := wanted(pool, hits))) == len(needed)
+
+        whole = [pool for pool in pools if pool.reused and not pool.retention.reads]
+        hits = min((len(pool.match(keys)) for pool in whole), default=0)
+        while not all(has(pool, hits) for pool in pools if pool not in whole):
+            hits -= 1
+        return hits, [pool.match(wanted(pool, hits)) for pool in pools]
+
     def _cut(self, seat: Seat, room: list[int]) -> list[Piece]:
         if seat.prefilled:
             return []
-        pieces, length = [], seat.request.length
+        pieces, length, start = [], seat.request.length, seat.filled
         if seat.request.handoff:
             seat.filled = length
         while seat.filled < length and room[seat.shard]:
@@ -189,7 +214,22 @@ class Scheduler:
             pieces.append(Piece(seat, seat.filled, size, seat.filled + size == length))
             seat.filled += size
             room[seat.shard] -= 1
-        # The device runs calls in order, so these pages are written before anyone reads them.
         seat.prefilled = seat.filled == length
+        self._cover(seat, start)
+        # The device runs calls in order, so these pages are written before anyone reads them.
         self.publish(seat, seat.filled)
         return pieces
+
+    def _cover(self, seat: Seat, start: int) -> None:
+        """Gives the pools that do not keep every token their pages for a prefill from `start`."""
+        page_tokens = self.sizes.page_tokens
+        end = -(-seat.filled // page_tokens)
+        for lease in seat.leases:
+            retention, first = lease.pool.retention, start // page_tokens
+            if not retention.reads:
+                continue
+            if seat.request.handoff:  # which fills only what is still read
+                first, lease.whole_from = retention.first_page(seat.filled, page_tokens), end
+            lease.extend(max(first, end - (retention.writes or end)), end)
+            if seat.prefilled:
+                lease.extend(0, self._pages_needed(seat.request, 0))

@@ -1,24 +1,43 @@
-"""Every size that an engine's options leave open, the page pool's above all."""
+"""Every size that an engine's options leave open, the page pools' above all."""
 
 import math
-from dataclasses import dataclass
-from typing import Self
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from specdec.cache import pool_spec
 from specdec.drafters.base import Drafter
 from specdec.engine.options import Options
 from specdec.errors import SpecdecError
-from specdec.models.transformer import Transformer
-from specdec.params import SamplingParams
-from specdec.prefill import piece_width
-from specdec.settings import Settings
-from specdec.state import resolve_draft_tokens, round_reach
+from specdec.families.target import Target
+from specdec.memory.kind import FOREVER, Retention
+from specdec.parallel.layout import Layout
+from specdec.policy.params import SamplingParams
+from specdec.policy.settings import Settings
+from specdec.round.prefill import piece_width
+from specdec.round.start import resolve_draft_tokens, round_reach
+
+TARGET, DRAFTER = 0, 1
 
 _CPU_BUDGET = 1 << 30
+
+
+class PoolSize(NamedTuple):
+    """A pool of page ids.
+
+    Attributes:
+        serves: The models whose layers of this retention use it: `TARGET`, `DRAFTER` or both.
+        reused: Whether its pages enter the prefix cache.
+    """
+
+    retention: Retention
+    serves: tuple[int, ...]
+    reused: bool
+    pages: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +47,8 @@ class Sizes:
     Attributes:
         rows: Requests in a round.
         slots: Requests on the device. Those beyond the rows are prefilled, and wait for a row.
-        pools: 1 if the draft layers share the target's page ids, else 2.
-        blind: Whether the drafter's pool ignores prefix hits: the ablation.
+        pools: The first is the target's for the layers that keep every token.
+        blind: Whether the drafter's pools ignore prefix hits: the ablation.
         reach: Positions that a round may write, from the anchor's on.
         piece: Tokens in a piece of a prefill chunk.
         pieces: Pieces in a full chunk.
@@ -41,8 +60,7 @@ class Sizes:
     max_length: int
     page_tokens: int
     table_width: int
-    pages: int
-    pools: int
+    pools: tuple[PoolSize, ...]
     blind: bool
     draft_tokens: int
     reach: int
@@ -50,6 +68,11 @@ class Sizes:
     rounds: int
     piece: int
     pieces: int
+
+    @property
+    def pages(self) -> int:
+        """In each pool that keeps every token."""
+        return self.pools[0].pages
 
     @property
     def chunk_widths(self) -> list[int]:
@@ -61,39 +84,29 @@ class Sizes:
         """Pages that a request needs to run a round with `length` tokens in the cache."""
         return -(-(length + self.reach) // self.page_tokens)
 
+    def pool_of(self, model: int, retention: Retention) -> int:
+        found = (p.retention == retention and model in p.serves for p in self.pools)
+        return list(found).index(True)
+
     @classmethod
-    def of(cls, target: Transformer, drafter: Drafter, options: Options) -> Self:
+    def of(cls, target: Target, drafter: Drafter, options: Options) -> Self:
         layout, limit = options.layout, target.config.max_length
         max_length = options.max_length or limit
         if max_length > limit:
             raise SpecdecError(f"max_length is {max_length}, but the model's limit is {limit}")
-        shareable = target.supports_shared_draft_layers
-        mode = options.draft_cache or ("shared" if shareable else "separate")
-        if mode == "shared" and not shareable:
-            raise SpecdecError("this model sets supports_shared_draft_layers = False")
-
         draft_tokens = resolve_draft_tokens(drafter, options.draft_tokens)
-        reach = round_reach(drafter, draft_tokens)
-        table_width = -(-(max_length + reach) // layout.page_tokens)
-        rows = options.batch_size // layout.size("dp")
-        # Without overlap the host hears of every ending in time to fill the row itself.
-        slots = rows + math.ceil(rows / 4) if options.overlap else rows
+        reach, rows = round_reach(drafter, draft_tokens), options.batch_size // layout.size("dp")
         piece = piece_width(min(64, options.chunk_tokens), layout)
-        pages = options.cache_pages or _affordable_pages(
-            target, drafter, options, slots, max_length
-        )
-        if not (options.cache_pages or options.memory_budget):
-            pages = min(pages, rows * table_width)
-        return cls(
+        sizes = cls(
             shards=layout.size("dp"),
             rows=rows,
-            slots=slots,
+            # Without overlap the host hears of every ending in time to fill the row itself.
+            slots=rows + math.ceil(rows / 4) if options.overlap else rows,
             max_length=max_length,
             page_tokens=layout.page_tokens,
-            table_width=table_width,
-            pages=pages,
-            pools=1 if mode == "shared" else 2,
-            blind=mode == "separate-blind",
+            table_width=-(-(max_length + reach) // layout.page_tokens),
+            pools=_pools(target, drafter, options),
+            blind=options.draft_cache == "separate-blind",
             draft_tokens=draft_tokens,
             reach=reach,
             lookahead=drafter.lookahead,
@@ -101,38 +114,79 @@ class Sizes:
             piece=piece,
             pieces=max(1, options.chunk_tokens // piece),
         )
+        pages = options.cache_pages or sizes._affordable(target, drafter, options)
+        if not (options.cache_pages or options.memory_budget):
+            pages = min(pages, rows * sizes.table_width)
+        pools = (p._replace(pages=sizes._enough(p.retention) or pages) for p in sizes.pools)
+        return replace(sizes, pools=tuple(pools))
+
+    def _enough(self, retention: Retention) -> int:
+        """Pages that never run out: for every slot's two calls in flight, and for a chunk.
+
+        That is 0 if every token is kept, where it depends on the requests.
+        """
+        if not retention.reads:
+            return 0
+        ahead = (2 * self.rounds - 1) * (self.draft_tokens + 1) + self.reach
+        held = retention.span(ahead, self.page_tokens) + retention.writes
+        chunk = 0 if retention.writes else -(-self.pieces * self.piece // self.page_tokens)
+        return min(self.slots * (held + 1) + chunk, self.slots * self.table_width)
+
+    def _affordable(self, target: Target, drafter: Drafter, options: Options) -> int:
+        """What one device's budget buys, after the requests' own state and the pools that it fixes.
+
+        Separate pools get this many pages each, which splits the budget by their bytes a token.
+        """
+        layout, page_bytes = options.layout, Counter[Retention]()
+        for memory in (*target.memories, *drafter.memories):
+            for shape, dtype, spec in memory.pages(layout, target.dtype).values():
+                ranks = math.prod(layout.size(axis) for axis in spec[1:] if axis)
+                page_bytes[memory.retention] += math.prod(shape) // ranks * np.dtype(dtype).itemsize
+
+        kept = jax.eval_shape(lambda: (drafter.init_carry(target, 1), options.rule.init_state(1)))
+        row = jax.tree.leaves((kept, Settings.of([0], SamplingParams(), target.config, 2)))
+        row_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in row)
+        fixed = self.shards * self.slots * (row_bytes + 4 * (self.max_length + 2))
+        fixed += sum(self._enough(retention) * size for retention, size in page_bytes.items())
+        budget, page = options.memory_budget or _default_budget(), page_bytes[FOREVER]
+        if budget < fixed + page:
+            raise SpecdecError(
+                f"a memory_budget of {budget} bytes holds no page: "
+                f"the requests take {fixed}, and a page {page}"
+            )
+        return (budget - fixed) // page if page else self.slots * self.table_width
 
 
-def _affordable_pages(
-    target: Transformer, drafter: Drafter, options: Options, slots: int, max_length: int
-) -> int:
-    """What one device's budget buys, after the requests' own state.
+def _pools(target: Target, drafter: Drafter, options: Options) -> tuple[PoolSize, ...]:
+    shareable = target.supports_shared_draft_layers
+    mode = options.draft_cache or ("shared" if shareable else "separate")
+    if mode == "shared" and not shareable:
+        raise SpecdecError("this model sets supports_shared_draft_layers = False")
+    groups = [(TARGET, DRAFTER)] if mode == "shared" else [(TARGET,), (DRAFTER,)]
+    kept = [{memory.retention for memory in model.memories} for model in (target, drafter)]
+    blind = (DRAFTER,) if mode == "separate-blind" else None
+    return tuple(
+        PoolSize(retention, serves, reused=options.prefix_cache and serves != blind)
+        for serves in groups
+        for retention in sorted({FOREVER}.union(*(kept[model] for model in serves)))
+    )
 
-    Separate pools get this many pages each, which splits the budget by their bytes a token.
-    """
-    layout, page_bytes = options.layout, 0
-    for layer in (*target.cache_spec, *drafter.cache_spec):
-        for heads, width in layer.values():
-            ranks = layout.size("tp") if pool_spec(layout, heads)[2] else 1
-            page_bytes += layout.page_size * heads // ranks * width * target.dtype.itemsize
 
-    carry = jax.eval_shape(lambda: drafter.init_carry(target, 1))
-    row = jax.tree.leaves((carry, Settings.of([0], SamplingParams(), target.config, 2)))
-    row_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in row) + 4 * (max_length + 2)
-    fixed = layout.size("dp") * slots * row_bytes
-    budget = options.memory_budget or _default_budget()
-    if budget < fixed + page_bytes:
-        raise SpecdecError(
-            f"a memory_budget of {budget} bytes holds no page: "
-            f"the requests take {fixed}, and a page {page_bytes}"
-        )
-    return (budget - fixed) // page_bytes
+def free_bytes() -> int | None:
+    """The least that any host's accelerators have free, so that all decide alike; None on a CPU."""
+    stats = [device.memory_stats() for device in jax.local_devices()]
+    if not all(stats) or jax.default_backend() == "cpu":
+        return None
+    mebibytes = min(one["bytes_limit"] - one["bytes_in_use"] for one in stats) >> 20
+    return int(multihost_utils.process_allgather(np.int32(mebibytes)).min()) << 20
+
+
+def fits_again(weights: Sequence[jax.Array], layout: Layout) -> bool:
+    """Whether a copy takes at most half of the free memory. If not, nobody can train them here."""
+    free = free_bytes()
+    return free is None or 2 * sum(x.nbytes for x in weights) // layout.size("tp") <= free
 
 
 def _default_budget() -> int:
     """Half of an accelerator's free memory, which leaves room for activations."""
-    stats = jax.local_devices()[0].memory_stats()
-    if not stats or jax.default_backend() == "cpu":
-        return _CPU_BUDGET
-    mebibytes = np.int32((stats["bytes_limit"] - stats["bytes_in_use"]) >> 21)
-    return int(multihost_utils.broadcast_one_to_all(mebibytes)) << 20
+    return _CPU_BUDGET if (free := free_bytes()) is None else free // 2

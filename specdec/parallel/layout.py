@@ -1,8 +1,9 @@
 """The static description of how a cache is paged and spread over devices."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import InitVar, dataclass
 from typing import Any, Literal
 
 import jax
@@ -14,12 +15,21 @@ from specdec.errors import SpecdecError, whole_number
 
 AXES = ("dp", "cp", "tp")
 """A mesh splits requests, positions and weights."""
+MAX_DEVICES = 1024
+
+_ROLES = dict.fromkeys(("dp", "data", "batch", "replica", "fsdp"), "dp") | dict.fromkeys(
+    ("cp", "context", "sequence", "seq", "sp"), "cp"
+)
 
 
 def make_mesh(
     *, dp: int = 1, cp: int = 1, tp: int = 1, devices: Sequence[jax.Device] | None = None
 ) -> Mesh:
-    """A mesh of the first `dp * cp * tp` devices, for data, context and tensor parallelism."""
+    """A mesh of the first `dp * cp * tp` devices, for data, context and tensor parallelism.
+
+    >>> dict(make_mesh(tp=1).shape)
+    {'dp': 1, 'cp': 1, 'tp': 1}
+    """
     shape = list(map(whole_number, AXES, (dp, cp, tp)))
     devices = jax.devices() if devices is None else devices
     if (count := math.prod(shape)) > len(devices):
@@ -27,15 +37,18 @@ def make_mesh(
     return Mesh(np.array(devices[:count]).reshape(shape), AXES)
 
 
-def _with_all_axes(mesh: Mesh) -> Mesh:
-    """A caller's mesh may omit axes, order them otherwise, or mark them explicit."""
+def _with_our_axes(mesh: Mesh, given: Mapping[str, str]) -> Mesh:
+    """A caller's mesh may name its axes otherwise, omit, reorder or repeat them, or mark them."""
     if not isinstance(mesh, Mesh):
         raise SpecdecError(f"mesh must be a Mesh, such as make_mesh gives, got {mesh!r}")
-    if unknown := set(mesh.axis_names) - set(AXES):
-        raise SpecdecError(f"mesh axes must be among {AXES}, got {sorted(unknown)}")
-    order = [mesh.axis_names.index(axis) for axis in AXES if axis in mesh.axis_names]
-    shape = [mesh.shape.get(axis, 1) for axis in AXES]
-    return Mesh(mesh.devices.transpose(order).reshape(shape), AXES)
+    if not (given.keys() <= set(mesh.axis_names) and set(given.values()) <= set(AXES)):
+        raise SpecdecError(
+            f"the mesh's axes {mesh.axis_names} must each be mapped to one of {AXES}, got {given}"
+        )
+    roles = [given.get(name) or _ROLES.get(name, "tp") for name in mesh.axis_names]
+    groups = [[index for index, role in enumerate(roles) if role == axis] for axis in AXES]
+    shape = [math.prod(mesh.devices.shape[index] for index in group) for group in groups]
+    return Mesh(mesh.devices.transpose(*itertools.chain(*groups)).reshape(shape), AXES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,19 +57,25 @@ class Layout:
 
     Attributes:
         page_size: Tokens a page on each context-parallel rank.
-        mesh: Axes among "dp", "cp" and "tp"; None for one device.
+        mesh: None for one device.
+        axes: Maps the names of the mesh's axes to "dp", "cp" or "tp". Left out, the usual names
+            for the first two mean those, and any other means "tp".
         interleave: Consecutive positions that one rank holds; divides `page_size`.
         prefill_split: How a prompt's rows are dealt to the context-parallel ranks.
         implementation: The attention back end; None picks the best that fits.
+
+    >>> Layout(page_size=16).page_tokens
+    16
     """
 
     page_size: int = 64
     mesh: Mesh | None = None
+    axes: InitVar[Mapping[str, str] | None] = None
     interleave: int = 1
     prefill_split: Literal["zigzag", "round_robin"] | None = "zigzag"
     implementation: Any = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, axes: Mapping[str, str] | None) -> None:
         if self.page_size < 1:
             raise SpecdecError(f"page_size must be at least 1, got {self.page_size}")
         if self.interleave < 1 or self.page_size % self.interleave:
@@ -68,7 +87,7 @@ class Layout:
                 f"prefill_split must be 'zigzag', 'round_robin' or None, got {self.prefill_split!r}"
             )
         if self.mesh is not None:
-            object.__setattr__(self, "mesh", _with_all_axes(self.mesh))
+            object.__setattr__(self, "mesh", _with_our_axes(self.mesh, axes or {}))
 
     def size(self, axis: str) -> int:
         return 1 if self.mesh is None else self.mesh.shape[axis]

@@ -10,10 +10,10 @@ import numpy as np
 from specdec.drafters.base import Drafter
 from specdec.engine import Engine, Result
 from specdec.engine.intake import Prompt
-from specdec.models.transformer import Transformer
+from specdec.families.target import Target
 from specdec.parallel.layout import make_mesh
-from specdec.params import SamplingParams
-from specdec.state import resolve_draft_tokens
+from specdec.policy.params import SamplingParams
+from specdec.round.start import resolve_draft_tokens
 from specdec.testing.reference import reference_draft, reference_logits
 
 _DRAWS = 400
@@ -41,7 +41,7 @@ def assert_lossless(engine: Engine, prompts: Sequence[Prompt], max_new_tokens: i
 
 
 def assert_drafts_match_reference(
-    target: Transformer, drafter: Drafter, results: Sequence[Result], draft_tokens: int, atol: float
+    target: Target, drafter: Drafter, results: Sequence[Result], draft_tokens: int, atol: float
 ) -> None:
     """Asserts that every greedy round drafted what a pass over its whole history drafts."""
     for index, result in enumerate(results):
@@ -70,7 +70,7 @@ def _assert_close(found: Any, expected: Any, atol: float, where: str) -> None:
     np.testing.assert_allclose(found, expected, atol=atol, equal_nan=False, err_msg=where)
 
 
-def _assert_drawn_as_reported(target: Transformer, drafter: Drafter, draft_tokens: int) -> None:
+def _assert_drawn_as_reported(target: Target, drafter: Drafter, draft_tokens: int) -> None:
     """Drafts that follow their logits are, on average, as surprising as those logits' entropy."""
     excess = variance = 0.0
     for seed in range(_DRAWS):
@@ -89,7 +89,7 @@ def _assert_drawn_as_reported(target: Transformer, drafter: Drafter, draft_token
 
 
 def check_drafter(
-    target: Transformer, drafter: Drafter, *, draft_tokens: int | None = None, atol: float = 1e-4
+    target: Target, drafter: Drafter, *, draft_tokens: int | None = None, atol: float = 1e-4
 ) -> None:
     """Checks that a chain drafter keeps the protocol. Give it float32 models.
 

@@ -9,18 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from specdec.drafters.base import Committed, Context, Draft, Drafter
+from specdec.drafters.base import Committed, Context, Drafter
 from specdec.errors import SpecdecError
-from specdec.models.transformer import Transformer
-from specdec.models.view import DenseView, Entries, Pool, Pools, View
-from specdec.params import SamplingParams
-from specdec.settings import Settings
+from specdec.families.target import Target
+from specdec.memory.dense import DenseView
+from specdec.memory.kind import LayerCache
+from specdec.memory.paged import NOWHERE
+from specdec.memory.view import Entries, View
+from specdec.policy.draft import Draft
+from specdec.policy.params import SamplingParams
+from specdec.policy.settings import Settings
 
 _PADDING = 64
 
 
 class _InPlaceView(DenseView):
-    """Keeps entry p in row p of fixed-size pools, so that one program serves many lengths."""
+    """Keeps entry p in row p of fixed-size caches, so that one program serves many lengths."""
+
+    fixed: Array | int = 0
+    """Rows before this position write nothing."""
 
     @classmethod
     def at(cls, start: Array | int, rows: int, size: int, causal: bool = True) -> Self:
@@ -28,12 +35,14 @@ class _InPlaceView(DenseView):
         ends = positions if causal else jnp.full_like(positions, start + rows - 1)
         return cls(positions, keys, keys[:, None] <= ends[..., None])
 
-    def write(self, pool: Pool, entries: Entries) -> Pool:
+    def write(self, cache: LayerCache, entries: Entries) -> LayerCache:
+        places = jnp.where(self.positions[0] < self.fixed, NOWHERE, self.positions[0])
+
         def put(name: str, new: Array) -> Array:
             empty = jnp.zeros((*self.key_positions.shape, *new.shape[2:]), new.dtype)
-            return pool.get(name, empty).at[:, self.positions[0]].set(new)
+            return cache.stored.get(name, empty).at[:, places].set(new, mode="drop")
 
-        return pool | {name: put(name, new) for name, new in entries.items()}
+        return cache.storing({name: put(name, new) for name, new in entries.items()})
 
 
 def _padded(tokens: Sequence[int]) -> np.ndarray:
@@ -41,17 +50,17 @@ def _padded(tokens: Sequence[int]) -> np.ndarray:
 
 
 @jax.jit
-def _logits(target: Transformer, tokens: Array) -> Array:
+def _logits(target: Target, tokens: Array) -> Array:
     return target.logits(target.uncached(tokens).hidden)
 
 
-def reference_logits(target: Transformer, tokens: Sequence[int]) -> Float[np.ndarray, "rows vocab"]:
+def reference_logits(target: Target, tokens: Sequence[int]) -> Float[np.ndarray, "rows vocab"]:
     """The target's logits after each of `tokens`."""
     return np.asarray(_logits(target, _padded(tokens)))[0, : len(tokens)]
 
 
 def reference_draft(
-    target: Transformer,
+    target: Target,
     drafter: Drafter,
     tokens: Sequence[int],
     draft_tokens: int,
@@ -65,7 +74,7 @@ def reference_draft(
 
 @partial(jax.jit, static_argnums=5)
 def _draft(
-    target: Transformer,
+    target: Target,
     drafter: Drafter,
     tokens: Array,
     length: Array,
@@ -76,7 +85,7 @@ def _draft(
     size = rows + drafter.reach(draft_tokens)
 
     def view(offset: Array | int, rows: int, causal: bool = True) -> View:
-        return _InPlaceView.at(length + offset, rows, size, causal)
+        return _InPlaceView.at(length + offset, rows, size, causal).replace(fixed=length)
 
     def no_tree(ancestry: Array, rows: int) -> View:
         raise SpecdecError("the reference drafts chains: give it the drafter inside the tree")
@@ -84,8 +93,7 @@ def _draft(
     features = target.uncached(tokens, drafter.taps).features
     whole = _InPlaceView.at(0, rows, size)
     committed = Committed(whole, tokens, jnp.roll(tokens, -1, axis=1), features, lengths - 1)
-    empty: Pools = tuple({} for _ in drafter.cache_spec)
-    carry, pools = drafter.extend(target, empty, committed)
+    carry, caches = drafter.extend(target, drafter.empty_caches(), committed)
     context = Context(tokens, lengths, draft_tokens, settings, view, no_tree)
-    draft, _ = drafter.propose(target, pools, carry, context)
+    draft, _ = drafter.propose(target, caches, carry, context)
     return draft.checked(target.config.vocab_size, draft_tokens)

@@ -20,38 +20,30 @@ from specdec.drafters.model import ModelDrafter
 from specdec.drafters.mtp import MTP, MTPConfig
 from specdec.drafters.ngram import NGram
 from specdec.errors import SpecdecError
-from specdec.models.config import (
-    GQAConfig,
-    IndexerConfig,
-    LayerConfig,
-    MLAConfig,
-    MLPConfig,
-    ModelConfig,
-    MoEConfig,
-    RopeConfig,
-)
-from specdec.models.transformer import Transformer
+from specdec.families import registry
+from specdec.families.keys.json_config import JsonConfig
+from specdec.families.target import Target
+from specdec.layers.config import GQAConfig, MLPConfig
 
-_GQA = GQAConfig(heads=4, kv_heads=2, head_dim=12)
-_MLA = MLAConfig(heads=4, q_rank=20, kv_rank=16, nope_dim=10, rope_dim=4, value_dim=6)
-_INDEXER = IndexerConfig(heads=14, head_dim=8, top_k=6, rope_dim=4)
-_GLM_INDEXER = dataclasses.replace(_INDEXER, rope=RopeConfig(interleaved=True))
-_MLP = MLPConfig(width=40)
-_MOE = MoEConfig(width=12, experts=8, experts_per_token=2, shared_experts=1, scale=1.5)
-
-FAMILIES: dict[str, tuple[GQAConfig | MLAConfig, MLPConfig | MoEConfig]] = {
-    "llama": (_GQA, _MLP),
-    "qwen2": (dataclasses.replace(_GQA, qkv_bias=True), _MLP),
-    "qwen3": (dataclasses.replace(_GQA, qk_norm=True), _MLP),
-    "deepseek_v2": (
-        dataclasses.replace(_MLA, q_rank=None),
-        dataclasses.replace(_MOE, scoring="softmax", normalize=False),
-    ),
-    "deepseek_v3": (_MLA, dataclasses.replace(_MOE, groups=4, groups_per_token=2)),
-    "glm4_moe_lite": (_MLA, _MOE),
-    "deepseek_v32": (dataclasses.replace(_MLA, indexer=_INDEXER), _MOE),
-    "glm_moe_dsa": (dataclasses.replace(_MLA, indexer=_GLM_INDEXER), _MOE),
+_KEYS: dict[str, Any] = {
+    **{"hidden_size": 32, "intermediate_size": 40, "rms_norm_eps": 1e-6},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 12},
+    **{"q_lora_rank": 20, "kv_lora_rank": 16},
+    **{"qk_nope_head_dim": 10, "qk_rope_head_dim": 4, "v_head_dim": 6},
+    **{"index_n_heads": 14, "index_head_dim": 8, "index_topk": 6},
+    **{"first_k_dense_replace": 1, "moe_intermediate_size": 12, "routed_scaling_factor": 1.5},
+    **{"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1},
+    **{"n_group": 1, "topk_group": 1},
 }
+"""A config for any family: each reads its own keys."""
+_VARIED: dict[str, dict[str, Any]] = {
+    "deepseek_v2": {"q_lora_rank": None},
+    "deepseek_v3": {"n_group": 4, "topk_group": 2},
+    "glm_moe_dsa": {"index_topk_freq": 2, "index_skip_topk_offset": 1},
+}
+_GQA = GQAConfig(heads=4, kv_heads=2, head_dim=12)
+
+FAMILIES = tuple(registry.FAMILIES)
 METHODS = ("none", "ngram", "eagle", "eagle3", "mtp", "dflash", "dspark", "model")
 
 
@@ -79,34 +71,27 @@ def tiny_target(
     eos_ids: tuple[int, ...] = (),
     seed: int = 0,
     dtype: DTypeLike = jnp.float32,
-) -> Transformer:
+) -> Target:
     """A random model of one of `FAMILIES`. Its first layer is dense, as in the real ones."""
     if family not in FAMILIES:
         raise SpecdecError(f"family must be one of {list(FAMILIES)}, got {family!r}")
-    attention, mlp = FAMILIES[family]
-    # In GLM, every other layer shares the indices of the one before it.
-    attentions = attention, _MLA if family == "glm_moe_dsa" else attention
-    config = ModelConfig(
-        family=family,
-        vocab_size=vocab_size,
-        layers=tuple(
-            LayerConfig(hidden=32, attention=attentions[index % 2], mlp=mlp if index else _MLP)
-            for index in range(layers)
-        ),
-        max_length=max_length,
-        eos_ids=eos_ids,
-    )
-    return randomized(lambda rngs: Transformer(config, rngs=rngs, dtype=dtype), seed)
+    keys: dict[str, Any] = {
+        "model_type": family,
+        "vocab_size": vocab_size,
+        "num_hidden_layers": layers,
+    }
+    keys |= {"max_position_embeddings": max_length, **_KEYS, **_VARIED.get(family, {})}
+    config = registry.read_target(JsonConfig(keys), tied=False, eos_ids=eos_ids)
+    build = registry.FAMILIES[family].build
+    return randomized(lambda rngs: build(config, rngs=rngs, dtype=dtype), seed)
 
 
-def tiny_drafter(
-    method: str, target: Transformer, *, block_size: int = 6, seed: int = 1
-) -> Drafter:
+def tiny_drafter(method: str, target: Target, *, block_size: int = 6, seed: int = 1) -> Drafter:
     """A random drafter of one of `METHODS`. EAGLE-3 has a reduced vocabulary, DFlash a window."""
     config = target.config
-    last, vocab = config.layers[-1], VocabConfig(size=config.vocab_size)
-    dense = dataclasses.replace(last, mlp=_MLP)
-    tapped: dict[str, Any] = {"taps": (0, 1, len(config.layers)), "target_hidden": config.hidden}
+    last, vocab = config.mtp_layer, VocabConfig(size=config.vocab_size)
+    dense = dataclasses.replace(last, mlp=MLPConfig(width=40))
+    tapped: dict[str, Any] = {"taps": (0, 1, config.depth), "target_hidden": config.hidden}
 
     def build[D](kind: Callable[..., D], settings: object) -> D:
         return randomized(lambda rngs: kind(settings, rngs=rngs, dtype=target.dtype), seed)
@@ -140,6 +125,9 @@ def tiny_drafter(
             block |= {"sample_from_anchor": True, "markov_rank": 5}
             return build(DSpark, DSparkConfig(layers=(full,), causal=(False,), **block))
         case "model":
-            small = dataclasses.replace(config, layers=config.layers[:1])
-            return ModelDrafter(build(Transformer, small))
+            family = config.family if config.family in FAMILIES else "llama"
+            sizes: dict[str, Any] = {"vocab_size": vocab.size, "max_length": config.max_length}
+            return ModelDrafter(
+                tiny_target(family, layers=1, seed=seed, dtype=target.dtype, **sizes)
+            )
     raise SpecdecError(f"method must be one of {list(METHODS)}, got {method!r}")

@@ -13,12 +13,12 @@ import jax
 import numpy as np
 
 from specdec.engine import Engine
-from specdec.engine.text import Tokenizer
+from specdec.engine.progress import with_bar
 from specdec.errors import SpecdecError
-from specdec.models.fingerprint import fingerprint
-from specdec.models.transformer import Transformer
-from specdec.params import SamplingParams
-from specdec.progress import with_bar
+from specdec.families.fingerprint import fingerprint
+from specdec.families.target import Target
+from specdec.policy.params import SamplingParams
+from specdec.text.tokenizer import Tokenizer
 from specdec.train.batches import Example
 from specdec.train.self_prompts import write_prompts
 
@@ -45,7 +45,7 @@ class Answers:
 
     def __init__(
         self,
-        target: Transformer,
+        target: Target,
         tokenizer: Tokenizer | None,
         folder: str | os.PathLike[str],
         *,
@@ -84,6 +84,7 @@ class Answers:
             batch_size=self._batch_size,
             max_length=self._length,
             memory_budget=memory or None,
+            copy_weights=False,
         )
 
     def _gather(self, shards: dict[str, Callable[[], list[list[int]]]]) -> list[Example]:

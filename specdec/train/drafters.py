@@ -16,14 +16,14 @@ from specdec.drafters.eagle3 import Eagle3, Eagle3Config
 from specdec.drafters.head import NeuralDrafter, Offsets, VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig
 from specdec.errors import SpecdecError
-from specdec.models.config import GQAConfig, LayerConfig, MLPConfig, ModelConfig, RopeConfig
-from specdec.models.transformer import FINAL, Transformer
+from specdec.families.target import FINAL, Target, TargetConfig
+from specdec.layers.config import GQAConfig, LayerConfig
 from specdec.train.batches import Example
 from specdec.train.recipe import Recipe
 
 
 def new_drafter(
-    target: Transformer, examples: Sequence[Example], recipe: Recipe | None = None
+    target: Target, examples: Sequence[Example], recipe: Recipe | None = None
 ) -> NeuralDrafter:
     """An untrained drafter that borrows the target's embedding and head.
 
@@ -40,9 +40,9 @@ def new_drafter(
     return drafter
 
 
-def blueprint(model: ModelConfig, recipe: Recipe) -> Callable[..., NeuralDrafter]:
+def blueprint(model: TargetConfig, recipe: Recipe) -> Callable[..., NeuralDrafter]:
     """The constructor of a recipe's drafter. Refuses a shape that does not fit the target."""
-    size, depth = model.vocab_size, len(model.layers)
+    size, depth = model.vocab_size, model.depth
     wanted = recipe.draft_vocab or (16_384 if recipe.method == "eagle3" else size)
     vocab = VocabConfig(size=size, draft_size=wanted if wanted < size else None)
     taps = recipe.taps or (1 + (depth > 5), depth // 2, max(depth - 3, depth // 2 + 1))
@@ -73,25 +73,16 @@ def blueprint(model: ModelConfig, recipe: Recipe) -> Callable[..., NeuralDrafter
     return build
 
 
-def _layer(model: ModelConfig, recipe: Recipe, *, qk_norm: bool) -> LayerConfig:
-    """A Llama or Qwen3 layer, which every published layout can hold, whatever the target is."""
-    last, dense = model.layers[-1], model.layers[0].mlp
-    heads, theirs = last.attention.heads, last.attention
-    if isinstance(theirs, GQAConfig):
-        kv_heads, width, rope = theirs.kv_heads, theirs.head_dim, theirs.rope
-    else:
-        width = min(model.hidden // 4, 128)
-        heads, rope = model.hidden // width, RopeConfig(theta=theirs.rope.theta)
-        kv_heads = heads // 4 if heads % 4 == 0 else heads
-    if heads % (kv_heads := recipe.kv_heads or kv_heads):
-        raise SpecdecError(f"kv_heads must divide the {heads} attention heads, got {kv_heads}")
-    return dataclasses.replace(
-        last,
-        attention=GQAConfig(
-            heads=heads, kv_heads=kv_heads, head_dim=width, rope=rope, qk_norm=qk_norm
-        ),
-        mlp=MLPConfig(width=dense.width if isinstance(dense, MLPConfig) else 3 * model.hidden),
-    )
+def _layer(model: TargetConfig, recipe: Recipe, *, qk_norm: bool) -> LayerConfig:
+    layer = model.draft_layer
+    attention = layer.attention
+    assert isinstance(attention, GQAConfig)
+    if attention.heads % (kv_heads := recipe.kv_heads or attention.kv_heads):
+        raise SpecdecError(
+            f"kv_heads must divide the {attention.heads} attention heads, got {kv_heads}"
+        )
+    attention = dataclasses.replace(attention, kv_heads=kv_heads, qk_norm=qk_norm)
+    return dataclasses.replace(layer, attention=attention)
 
 
 def _initialised(build: Callable[..., NeuralDrafter], seed: int) -> NeuralDrafter:

@@ -10,58 +10,53 @@ from jaxtyping import Array, Float
 
 from specdec.drafters.dflash import DFlash
 from specdec.drafters.recurrent import RecurrentDrafter
-from specdec.models.transformer import Output, Transformer
-from specdec.models.view import LayerSpec, Pools
+from specdec.families.target import Output, Target
 from specdec.train.batches import Batch
 from specdec.train.views import BranchView, PackedView
 
 type States = Float[Array, "batch anchors drafts hidden"]
 
 
-def run_target(target: Transformer, batch: Batch, taps: tuple[int, ...]) -> Output:
-    view, pools = PackedView.of(batch), _empty(target.cache_spec)
-    return jax.lax.stop_gradient(target(jnp.asarray(batch.tokens), view, pools, taps)[0])
+def run_target(target: Target, batch: Batch, taps: tuple[int, ...]) -> Output:
+    view, caches = PackedView.of(batch), target.empty_caches()
+    return jax.lax.stop_gradient(target(jnp.asarray(batch.tokens), view, caches, taps)[0])
 
 
 def unrolled_states(
     drafter: RecurrentDrafter,
-    target: Transformer,
+    target: Target,
     batch: Batch,
     features: tuple[Array, ...],
     steps: int,
 ) -> States:
     """One pass over the target's states, then `steps - 1` over the drafter's own."""
-    state, pools = drafter.advance(
+    state, caches = drafter.advance(
         target,
         drafter.fuse(features),
         jnp.roll(batch.tokens, -1, axis=1),
         PackedView.of(batch),
-        _empty(drafter.cache_spec),
+        drafter.empty_caches(),
     )
     states = [at(state, batch.anchors - 1)]
     for step in range(1, steps):
         tokens, view = at(batch.tokens, batch.anchors + step), BranchView.of(batch, passes=step)
-        state, pools = drafter.advance(target, states[-1], tokens, view, pools)
+        state, caches = drafter.advance(target, states[-1], tokens, view, caches)
         states.append(state)
     return jnp.stack(states, axis=2)
 
 
 def block_states(
-    drafter: DFlash, target: Transformer, batch: Batch, features: tuple[Array, ...]
+    drafter: DFlash, target: Target, batch: Batch, features: tuple[Array, ...]
 ) -> States:
     """One pass over a block of masks at each anchor."""
 
     def view(causal: bool) -> BranchView:
         return BranchView.of(batch, rows=drafter.config.block_size, causal=causal)
 
-    pools = drafter.remember(features, PackedView.of(batch), _empty(drafter.cache_spec))
-    return drafter.denoise(target, at(batch.tokens, batch.anchors), view, pools)[0]
+    caches = drafter.remember(features, PackedView.of(batch), drafter.empty_caches())
+    return drafter.denoise(target, at(batch.tokens, batch.anchors), view, caches)[0]
 
 
 def at(x: jax.typing.ArrayLike, columns: jax.typing.ArrayLike) -> Array:
     """For each row of `x`, what is at its `columns`, or at its nearest end."""
     return jax.vmap(lambda row, index: jnp.take(row, index, axis=0, mode="clip"))(x, columns)
-
-
-def _empty(spec: tuple[LayerSpec, ...]) -> Pools:
-    return tuple({} for _ in spec)

@@ -12,19 +12,19 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from specdec.compiling import training_options
 from specdec.drafters.dflash import DFlash
 from specdec.drafters.dspark import DSpark
 from specdec.drafters.head import NeuralDrafter
 from specdec.drafters.recurrent import RecurrentDrafter
 from specdec.engine import Engine
 from specdec.engine.lineage import first_fingerprint
+from specdec.engine.metrics import acceptance_length
+from specdec.engine.progress import with_bar
 from specdec.errors import SpecdecError
-from specdec.metrics import acceptance_length
-from specdec.models.fingerprint import fingerprint
-from specdec.models.transformer import Transformer
+from specdec.families.fingerprint import fingerprint
+from specdec.families.target import Target
 from specdec.parallel.layout import make_mesh
-from specdec.progress import with_bar
+from specdec.round.compiling import training_options
 from specdec.train.answers import digest
 from specdec.train.batches import Example, batches
 from specdec.train.drafters import new_drafter
@@ -53,7 +53,7 @@ class Report(NamedTuple):
 
 
 def fit(
-    target: Transformer,
+    target: Target,
     examples: Sequence[Example],
     recipe: Recipe | None = None,
     *,
@@ -166,7 +166,7 @@ def _spread[T](tree: T, mesh: Mesh, spec: P) -> T:
     return jax.tree.map(place, tree)
 
 
-def _local(drafter: NeuralDrafter, target: Transformer) -> NeuralDrafter:
+def _local(drafter: NeuralDrafter, target: Target) -> NeuralDrafter:
     """A replicated drafter on this process's first device, ready for inference."""
     return cast(jax.device_put(jax.device_get(drafter)), target.dtype)
 
@@ -174,7 +174,7 @@ def _local(drafter: NeuralDrafter, target: Transformer) -> NeuralDrafter:
 class _Trial:
     """Real speculative decoding from the prompts of some examples."""
 
-    def __init__(self, target: Transformer, examples: Sequence[Example], recipe: Recipe):
+    def __init__(self, target: Target, examples: Sequence[Example], recipe: Recipe):
         self._target, self._drafts = target, recipe.drafts
         self._length = min(recipe.length, target.config.max_length)
         # Plain text has no prompt, so its opening serves.
@@ -193,6 +193,7 @@ class _Trial:
                 batch_size=len(self._prompts),
                 max_length=self._length,
                 greedy_only=True,
+                copy_weights=False,
             )
         self._engine.update_weights(drafter=drafter)
         results = self._engine.generate(self._prompts, max_new_tokens=_TRIAL_TOKENS, progress=False)

@@ -12,8 +12,8 @@ from specdec.drafters.dflash import DFlash
 from specdec.drafters.dspark import DSpark
 from specdec.drafters.head import NeuralDrafter
 from specdec.drafters.recurrent import RecurrentDrafter
-from specdec.models.linear import project
-from specdec.models.transformer import Transformer
+from specdec.families.target import Target
+from specdec.layers.linear import project
 from specdec.train.batches import Batch
 from specdec.train.forward import States, at, block_states, run_target, unrolled_states
 
@@ -28,12 +28,12 @@ class Metrics(NamedTuple):
     accuracy: Float[Array, "drafts"]
 
 
-type Loss = Callable[[Any, Transformer, Batch], tuple[Array, Metrics]]
+type Loss = Callable[[Any, Target, Batch], tuple[Array, Metrics]]
 
 
 def recurrent_loss(
     drafter: RecurrentDrafter,
-    target: Transformer,
+    target: Target,
     batch: Batch,
     *,
     steps: int = 5,
@@ -54,7 +54,7 @@ def recurrent_loss(
 
 
 def dflash_loss(
-    drafter: DFlash, target: Transformer, batch: Batch, *, temperature: float = 1.0
+    drafter: DFlash, target: Target, batch: Batch, *, temperature: float = 1.0
 ) -> tuple[Array, Metrics]:
     """DFlash's anchored blocks. The arguments are as in `recurrent_loss`."""
     out = run_target(target, batch, drafter.taps)
@@ -63,7 +63,7 @@ def dflash_loss(
 
 
 def dspark_loss(
-    drafter: DSpark, target: Transformer, batch: Batch, *, temperature: float = 1.0
+    drafter: DSpark, target: Target, batch: Batch, *, temperature: float = 1.0
 ) -> tuple[Array, Metrics]:
     """0.1 × cross-entropy + 0.9 × L1 distance + the confidence head's error, by exp(-draft / 4)."""
     out = run_target(target, batch, drafter.taps)
@@ -99,7 +99,7 @@ class _Comparison(NamedTuple):
 
 def _distil(
     drafter: NeuralDrafter,
-    target: Transformer,
+    target: Target,
     batch: Batch,
     states: States,
     hidden: Array,
@@ -123,9 +123,7 @@ def _columns(batch: Batch, states: States) -> Array:
     return batch.anchors[..., None] + jnp.arange(states.shape[2])
 
 
-def _labels(
-    drafter: NeuralDrafter, target: Transformer, hidden: Array, temperature: float
-) -> Array:
+def _labels(drafter: NeuralDrafter, target: Target, hidden: Array, temperature: float) -> Array:
     head = target.head if drafter.vocab is None else target.head[drafter.vocab]
     return project(hidden, head, jnp.float32) / temperature
 

@@ -5,11 +5,11 @@ from os import PathLike
 
 import numpy as np
 
-from specdec.engine.text import Tokenizer
 from specdec.errors import SpecdecError
-from specdec.models.config import ModelConfig
-from specdec.prompts import BadRow, Messages, Prompt, read_rows
-from specdec.settings import checked_ids
+from specdec.families.target import TargetConfig
+from specdec.policy.settings import checked_ids
+from specdec.text.prompts import BadRow, Messages, Prompt, read_rows
+from specdec.text.tokenizer import Tokenizer
 from specdec.train.batches import Example
 
 
@@ -25,7 +25,7 @@ class Rows:
 
 def read_data(
     path: str | PathLike[str],
-    model: ModelConfig,
+    model: TargetConfig,
     tokenizer: Tokenizer | None,
     *,
     length: int,
@@ -76,7 +76,9 @@ def _encode(row: Prompt, tokenizer: Tokenizer | None) -> list[int]:
     return [x for x in row.content if isinstance(x, int)]
 
 
-def _prompt(row: Prompt, model: ModelConfig, tokenizer: Tokenizer | None, length: int) -> list[int]:
+def _prompt(
+    row: Prompt, model: TargetConfig, tokenizer: Tokenizer | None, length: int
+) -> list[int]:
     ids = checked_ids("it", _encode(row, tokenizer), model.vocab_size)
     if len(ids) + 2 > length:
         raise SpecdecError(f"its {len(ids)} tokens leave no room for an answer within {length}")
@@ -84,7 +86,7 @@ def _prompt(row: Prompt, model: ModelConfig, tokenizer: Tokenizer | None, length
 
 
 def _examples(
-    row: Prompt, model: ModelConfig, tokenizer: Tokenizer | None, length: int
+    row: Prompt, model: TargetConfig, tokenizer: Tokenizer | None, length: int
 ) -> list[Example]:
     if chat := _chat(row):
         examples = _turns(chat, model, _needed(tokenizer))
@@ -100,7 +102,7 @@ def _examples(
     raise SpecdecError(f"it has no two answer tokens in a row within its first {length}")
 
 
-def _turns(chat: Messages, model: ModelConfig, tokenizer: Tokenizer) -> list[Example]:
+def _turns(chat: Messages, model: TargetConfig, tokenizer: Tokenizer) -> list[Example]:
     """Each answer, after exactly the ids that inference would give the model for it.
 
     So no template needs generation markers. Turns share an example unless the template rewrites

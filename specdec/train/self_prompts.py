@@ -11,10 +11,10 @@ from functools import cache
 import numpy as np
 
 from specdec.engine import Engine
-from specdec.engine.text import Tokenizer
 from specdec.errors import SpecdecError
-from specdec.params import SamplingParams
-from specdec.train import seeds
+from specdec.policy.params import SamplingParams
+from specdec.text.tokenizer import Tokenizer
+from specdec.train import openers
 from specdec.train.rows import render
 
 _SHARES = {
@@ -45,7 +45,7 @@ def write_prompts(
     kinds.sort(key=lambda kind: (kind != "lookup", kind != "reading"))
     queued = [writer.prompt(kind) for kind in kinds]
     prompts = [queued[index] for index in rng.permutation(count)]
-    room = (engine.options.max_length or engine.target.config.max_length) * 7 // 8
+    room = (engine.options.max_length or engine.config.max_length) * 7 // 8
     # Cutting from the middle keeps both ends of the template.
     encoded = (tokenizer.encode(prompt()) for prompt in prompts)
     return [x if len(x) <= room else x[: room // 2] + x[-room // 2 :] for x in encoded]
@@ -67,28 +67,28 @@ class _Writer:
             case "unprompted" if self.turn:
                 return self.write("", 128, as_user=True)
             case "program":
-                return self.write(self.pick(seeds.PROGRAMS), 96, as_user=True)
+                return self.write(self.pick(openers.PROGRAMS), 96, as_user=True)
             case "sum":
-                problem = self.write(self.pick(seeds.SUMS), 96, as_user=True)
+                problem = self.write(self.pick(openers.SUMS), 96, as_user=True)
                 return lambda: "".join(problem().partition("?")[:2])
             case "quiz":
-                return self.question(self.fill(seeds.QUIZ))
+                return self.question(self.fill(openers.QUIZ))
             case "translation":
-                language = self.pick(list(seeds.LANGUAGES))
-                sentence = self.write(self.pick(seeds.LANGUAGES[language]), 56)
-                task = self.pick(seeds.TRANSLATIONS)
+                language = self.pick(list(openers.LANGUAGES))
+                sentence = self.write(self.pick(openers.LANGUAGES[language]), 56)
+                task = self.pick(openers.TRANSLATIONS)
                 return lambda: task.format(language=language, text=sentence().partition("\n")[0])
             case "reading":
-                article = self.write(self.pick(seeds.ARTICLES + seeds.ENTRIES[:4]), 512)
-                text, task = self.among_others(article, 3), self.pick(seeds.READINGS)
+                article = self.write(self.pick(openers.ARTICLES + openers.ENTRIES[:4]), 512)
+                text, task = self.among_others(article, 3), self.pick(openers.READINGS)
                 return lambda: task.format(text=text())
             case "lookup":
-                topic = self.pick(seeds.FILLERS["topic"])
-                self.entries.append(entry := self.write(self.pick(seeds.ENTRIES, topic), 192))
-                text, task = self.among_others(entry, 6), self.pick(seeds.LOOKUPS)
-                question = self.question(self.fill(seeds.QUIZ, topic))
+                topic = self.pick(openers.FILLERS["topic"])
+                self.entries.append(entry := self.write(self.pick(openers.ENTRIES, topic), 192))
+                text, task = self.among_others(entry, 6), self.pick(openers.LOOKUPS)
+                question = self.question(self.fill(openers.QUIZ, topic))
                 return lambda: task.format(text=text(), question=question())
-        return self.write(self.pick(seeds.REQUESTS), 80, as_user=True)
+        return self.write(self.pick(openers.REQUESTS), 80, as_user=True)
 
     def write(self, opening: str, tokens: int, *, as_user: bool = False) -> Later:
         """`opening` and what the target goes on with, up to its last full sentence."""
@@ -134,6 +134,6 @@ class _Writer:
         def filler(hole: re.Match[str]) -> str:
             if hole[1] == "topic" and topic:
                 return topic
-            return self.pick(seeds.FILLERS[hole[1]]) if hole[1] in seeds.FILLERS else hole[0]
+            return self.pick(openers.FILLERS[hole[1]]) if hole[1] in openers.FILLERS else hole[0]
 
         return re.sub(r"\{(\w+)\}", filler, text)

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from specdec.drafters.head import NeuralDrafter
-from specdec.models.transformer import Transformer
+from specdec.families.target import Target
 from specdec.train.batches import Batch
 from specdec.train.losses import Loss, Metrics
 
@@ -42,7 +42,7 @@ class TrainState(struct.PyTreeNode):
 @partial(jax.jit, static_argnames=("loss", "optimizer"))
 def train_step(
     state: TrainState,
-    target: Transformer,
+    target: Target,
     batch: Batch,
     *,
     loss: Loss,

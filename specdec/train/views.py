@@ -9,7 +9,8 @@ from flax import struct
 from jaxtyping import Array
 
 from pallas_kernels import merge
-from specdec.models.view import DenseView, Pool, masked_attention
+from specdec.memory.dense import DenseView, masked_attention
+from specdec.memory.kind import LayerCache
 from specdec.parallel.layout import Layout
 from specdec.train.batches import Batch
 
@@ -26,16 +27,16 @@ class PackedView(DenseView):
         mask = (columns <= columns[:, None]) & (columns >= (columns - positions)[..., None])
         return cls(positions, positions, mask, _LAYOUT)
 
-    def gqa(self, q: Array, pool: Pool, scale: float, window: int | None) -> Array:
-        if _fits_cudnn(q, pool):
-            return _cudnn(q, pool, self.within(window), scale, causal=True)
-        return super().gqa(q, pool, scale, window)
+    def gqa(self, q: Array, cache: LayerCache, scale: float, window: int | None = None) -> Array:
+        if _fits_cudnn(q, cache):
+            return _cudnn(q, cache, self.within(cache.window(window)), scale, causal=True)
+        return super().gqa(q, cache, scale, window)
 
 
 class BranchView(DenseView):
     """Each anchor starts a branch that sees its document before the anchor, and itself.
 
-    The pools hold the batch's entries, and then those of each pass over the branches.
+    The caches hold the batch's entries, and then those of each pass over the branches.
     """
 
     length: int = struct.field(pytree_node=False, default=0)
@@ -63,16 +64,24 @@ class BranchView(DenseView):
             branches=branches,
         )
 
-    def gqa(self, q: Array, pool: Pool, scale: float, window: int | None) -> Array:
-        if _fits_cudnn(q, pool):
-            return _cudnn(q, pool, self.within(window), scale, causal=False)
-        return self._attend(q, pool["keys"], pool["values"], self.within(window), scale)
+    def gqa(self, q: Array, cache: LayerCache, scale: float, window: int | None = None) -> Array:
+        if _fits_cudnn(q, cache):
+            return _cudnn(q, cache, self.within(cache.window(window)), scale, causal=False)
+        return self._attend(
+            q,
+            cache.stored["keys"],
+            cache.stored["values"],
+            self.within(cache.window(window)),
+            scale,
+        )
 
-    def mla(self, q: Array, pool: Pool, scale: float, rank: int) -> Array:
-        return self._attend(q, pool["latents"], pool["latents"][..., :rank], self.mask, scale)
+    def mla(self, q: Array, cache: LayerCache, scale: float, rank: int) -> Array:
+        return self._attend(
+            q, cache.stored["latents"], cache.stored["latents"][..., :rank], self.mask, scale
+        )
 
     def _attend(self, q: Array, keys: Array, values: Array, mask: Array, scale: float) -> Array:
-        """Scores no branch against another's keys, which are most of the pool."""
+        """Scores no branch against another's keys, which are most of the cache."""
         length, rows = self.length, q.shape[1] // self.branches
 
         def by_branch(x: Array) -> Array:
@@ -90,17 +99,17 @@ class BranchView(DenseView):
         return merge(*parts)[0]
 
 
-def _fits_cudnn(q: Array, pool: Pool) -> bool:
+def _fits_cudnn(q: Array, cache: LayerCache) -> bool:
     device, (_, rows, _, width) = jax.local_devices()[0], q.shape
     ampere = device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8
-    tiled = rows % 64 == pool["keys"].shape[1] % 64 == 0 and width in (64, 128)
+    tiled = rows % 64 == cache.stored["keys"].shape[1] % 64 == 0 and width in (64, 128)
     return ampere and tiled and q.dtype.itemsize == 2
 
 
-def _cudnn(q: Array, pool: Pool, mask: Array, scale: float, *, causal: bool) -> Array:
+def _cudnn(q: Array, cache: LayerCache, mask: Array, scale: float, *, causal: bool) -> Array:
     """Flash attention: storing the scores would cost more than the rest of a small model."""
     return jax.nn.dot_product_attention(
-        *(q, pool["keys"], pool["values"]),
+        *(q, cache.stored["keys"], cache.stored["values"]),
         mask=mask[:, None],
         scale=scale,
         is_causal=causal,

@@ -10,7 +10,7 @@ import pytest
 from specdec.checkpoints import load_drafter, load_target, save_target
 from specdec.checkpoints.weights import named_tensors
 from specdec.drafters.model import ModelDrafter
-from specdec.models.transformer import FINAL
+from specdec.families.target import FINAL
 from specdec.testing.tiny import tiny_drafter, tiny_target
 from tests.checkpoints.helpers import ABSENT, assert_same_weights, refused, write
 from tests.parity import loaded

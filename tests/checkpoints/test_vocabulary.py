@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from specdec.checkpoints import load_drafter, save_drafter
-from specdec.params import SamplingParams
-from specdec.prefill import init
-from specdec.step import step
+from specdec.policy.params import SamplingParams
+from specdec.round.start import init
+from specdec.round.step import step
 from specdec.testing.tiny import tiny_target
 from tests.checkpoints.helpers import ABSENT, refused, write
 from tests.parity import loaded

@@ -21,10 +21,10 @@ class Oracle(Drafter):
     def reach(self, draft_tokens):
         return 0
 
-    def propose(self, target, pools, carry, context):
+    def propose(self, target, caches, carry, context):
         ahead = jnp.tile(jnp.arange(4), (len(context.lengths), 1))
         tokens = jnp.array(TEXT)[context.lengths[:, None] + 1 + ahead]
-        return Draft(tokens, ahead >= 0, parents=ahead - 1 if self.as_tree else None), pools
+        return Draft(tokens, ahead >= 0, parents=ahead - 1 if self.as_tree else None), caches
 
 
 def test_neither_a_short_reach_nor_a_tree_too_deep_changes_the_output():

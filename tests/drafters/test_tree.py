@@ -6,7 +6,7 @@ import pytest
 
 import specdec
 from specdec import Layout, SpecdecError, Tree
-from specdec.models.view import DenseView
+from specdec.memory.dense import DenseView
 from tests.helpers import engine_for, greedy_init, pair, prompts_of
 
 
@@ -17,7 +17,9 @@ def logprobs_after(target, drafter, tokens, length, path, depth):
     state = drafter.fuse(target.uncached(tokens, drafter.taps).features)
     following = jax.numpy.roll(tokens, -1, axis=1)
     for index in range(len(path) + 1):
-        out, _ = drafter.advance(target, state, following, DenseView.over(size), ({},))
+        out, _ = drafter.advance(
+            target, state, following, DenseView.over(size), drafter.empty_caches()
+        )
         if index < len(path):
             state = state.at[0, length + index].set(out[0, length + index - 1])
             following = following.at[0, length + index].set(path[index])
@@ -71,5 +73,5 @@ def test_a_tree_leaves_nothing_staged_in_its_state():
 
 
 def test_a_block_drafter_cannot_grow_a_tree():
-    with pytest.raises(SpecdecError, match="EAGLE, EAGLE-3 or MTP"):
+    with pytest.raises(SpecdecError, match="needs a Stepwise drafter"):
         Tree(pair("dflash")[1])

@@ -183,7 +183,7 @@ def test_the_pools_are_updated_in_place(name):
     runner = engine._runner
     work = runner.arguments.decode([], engine._loop.scheduler.tables)
     program = runner._decode.lower(runner.weights, runner.state, work, 4, 2, False).compile()
-    smallest = min(x.nbytes for x in jax.tree.leaves(runner.state.cache.pools))
+    smallest = min(x.nbytes for x in jax.tree.leaves(runner.state.cache.layers))
     assert program.memory_analysis().temp_size_in_bytes < smallest / 4
     assert not re.search(r"\[20011,\S* copy\(", program.as_text())
 
@@ -191,7 +191,7 @@ def test_the_pools_are_updated_in_place(name):
 @pytest.mark.slow
 def test_a_rounds_work_does_not_grow_with_the_pool():
     def addresses(state):
-        pools = jax.tree.leaves((state.cache.pools, state.draft_cache.pools))
+        pools = jax.tree.leaves((state.cache.layers, state.draft_cache.layers))
         return [pool.unsafe_buffer_pointer() for pool in pools]
 
     def work(pages):

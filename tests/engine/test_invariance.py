@@ -37,7 +37,7 @@ def alone(models, prompts=PROMPTS, **options):
 def count_preemptions(engine):
     scheduler, preempted = engine._loop.scheduler, []
     preempt = scheduler.preempt
-    scheduler.preempt = lambda request: (preempted.append(len(request.output)), preempt(request))
+    scheduler.preempt = lambda request: preempted.append(len(request.output)) or preempt(request)
     return preempted
 
 

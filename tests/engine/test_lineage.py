@@ -13,8 +13,8 @@ import pytest
 from specdec import Engine, Handoff, SpecdecError, load_drafter
 from specdec.engine.lineage import first_fingerprint
 from specdec.engine.loading import BUNDLED_DRAFTER
-from specdec.models.config import GQAConfig, LayerConfig, MLPConfig, ModelConfig
-from specdec.models.transformer import Transformer
+from specdec.families.decoder import DecoderConfig, Transformer
+from specdec.layers.config import GQAConfig, LayerConfig, MLPConfig
 from specdec.testing.tiny import randomized
 from specdec.train import Example, Recipe, fit
 from tests.helpers import assert_same
@@ -31,7 +31,9 @@ def stand_in(dtype="float32"):
     """Random weights with the default target's depth, width and vocabulary, and the drafter."""
     attention = GQAConfig(heads=1, kv_heads=1, head_dim=8)
     layers = (LayerConfig(hidden=576, attention=attention, mlp=MLPConfig(width=8)),) * 30
-    config = ModelConfig(family="llama", vocab_size=49152, layers=layers, max_length=64, tied=True)
+    config = DecoderConfig(
+        family="llama", vocab_size=49152, layers=layers, max_length=64, tied=True
+    )
     target = randomized(lambda rngs: Transformer(config, rngs=rngs, dtype=jnp.dtype(dtype)))
     drafter, _ = load_drafter(BUNDLED_DRAFTER, target)
     return target, drafter

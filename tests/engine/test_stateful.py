@@ -110,10 +110,12 @@ class History:
     def check_pages(self):
         """Counts add up, and a page keeps its bytes for as long as it is published."""
         state, seats = self.engine._runner.state, self.engine._loop.scheduler.seats.values()
-        caches = [state.cache.pools, state.draft_cache.pools]
+        caches = [state.cache.layers, state.draft_cache.layers]
         pools, frozen = page_pools(self.engine), {}
         for index, pool in enumerate(pools):
-            held = collections.Counter(page for seat in seats for page in seat.pages[index])
+            held = collections.Counter(
+                page for seat in seats for page in seat.leases[index].pages.values()
+            )
             assert pool.holders == [held[page] for page in range(len(pool.holders))]
             assert sorted([*held, *pool.free, *pool.cached]) == list(range(len(pool.holders)))
             assert all(page in pool._key_of for page, count in held.items() if count > 1)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import pytest
 
 from specdec import Plain, SamplingParams
-from specdec.engine.text import Tokenizer
-from specdec.settings import MAX_STOP_IDS
+from specdec.policy.settings import MAX_STOP_IDS
 from specdec.testing import tiny_target
 from specdec.testing.reference import reference_logits
+from specdec.text.tokenizer import Tokenizer
 from tests.helpers import LENGTH, Scripted, byte_tokenizer, engine_for, greedy, prompts_of
 
 TARGET = tiny_target(vocab_size=259, layers=1)

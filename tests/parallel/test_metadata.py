@@ -11,16 +11,15 @@ import pytest
 import specdec
 from pallas_kernels import paged_gqa
 from specdec import Layout, SamplingParams, attend_across_ranks, local_seq_lens, make_mesh
-from specdec.cache import NOWHERE, Cache
 from specdec.drafters.eagle import Eagle
-from specdec.models.view import masked_attention
-from tests.helpers import greedy_init, pair, prompts_of
+from specdec.memory.dense import masked_attention
+from specdec.memory.kind import FOREVER
+from specdec.memory.paged import NOWHERE
+from tests.helpers import greedy_init, paged, pair, prompts_of
 
 
 def view_on(ranks, cached, rows, **layout):
-    cache = Cache(
-        (), jnp.array([[5, 3, 4]]), Layout(page_size=4, mesh=make_mesh(cp=ranks), **layout)
-    )
+    cache = paged([], [[5, 3, 4]], Layout(page_size=4, mesh=make_mesh(cp=ranks), **layout))
     return cache.view(jnp.array([cached]), jnp.array([rows]), jnp.arange(rows))
 
 
@@ -31,7 +30,10 @@ def test_causal_limits_are_not_aligned_to_the_local_end():
 
 def test_only_the_owner_writes_and_one_page_id_spans_all_ranks():
     view = view_on(2, 5, 4, interleave=2)
-    assert view.pages[:, 0].tolist() == [[5, NOWHERE, NOWHERE, 3], [NOWHERE, 5, 5, NOWHERE]]
+    assert view.pages[FOREVER][:, 0].tolist() == [
+        [5, NOWHERE, NOWHERE, 3],
+        [NOWHERE, 5, 5, NOWHERE],
+    ]
     assert view.offsets[0].tolist() == [3, 2, 3, 0]
 
 
@@ -42,12 +44,12 @@ def assert_eagle_steps_see_their_own_lengths(monkeypatch):
     state = greedy_init(target, drafter, prompts_of(10, 1), params, draft_tokens=4, layout=layout)
     advance, seen = Eagle.advance, []
 
-    def watched(self, target, state, tokens, view, pools):
+    def watched(self, target, state, tokens, view, caches):
         if tokens.shape[1] == 1:  # a draft step, not draft-extend
             jax.debug.callback(
                 lambda *x: seen.append(x), view.positions[0, 0], view.key_limits[..., 0]
             )
-        return advance(self, target, state, tokens, view, pools)
+        return advance(self, target, state, tokens, view, caches)
 
     def draft_steps(state):
         return specdec.step(target, drafter, state.take(jnp.array([0, 9, 1, 9])))
@@ -70,11 +72,11 @@ def test_eagle_has_padded_rank_local_lengths_at_each_draft_step(monkeypatch):
 
 @pytest.mark.parametrize("advanced", [False, True], ids=["as they are", "plus the step"])
 def test_that_fails_if_the_targets_local_lengths_are_reused(monkeypatch, advanced):
-    module = importlib.import_module("specdec.step")
+    module = importlib.import_module("specdec.round.step")
     honest = module._context
 
-    def reusing(state):
-        context = honest(state)
+    def reusing(state, cache):
+        context = honest(state, cache)
         targets = local_seq_lens(context.lengths, 4, jnp.arange(4)[:, None], 2)[..., None]
 
         def view(offset, rows):
@@ -92,17 +94,17 @@ def test_rank_local_attention_under_pmap_with_empty_ranks_and_rows():
     ranks, rng = 4, np.random.default_rng(0)
     q, (keys, values) = rng.normal(size=(1, 4, 4, 8)), rng.normal(size=(2, 1, 14, 2, 8))
     lengths = np.array([[14, 1, 0, 5]])
-    pools = np.full((2, ranks, 2, 4, 16), np.nan)
+    caches = np.full((2, ranks, 2, 4, 16), np.nan)
     for position in range(14):
         place = specdec.owner(position, ranks, 2), 1, specdec.local_slot(position, ranks, 2)
-        pools[:, *map(int, place)] = keys[0, position].ravel(), values[0, position].ravel()
+        caches[:, *map(int, place)] = keys[0, position].ravel(), values[0, position].ravel()
 
     def attend(k_pool, v_pool):
         limits = local_seq_lens(lengths, ranks, jax.lax.axis_index("ranks"), 2)
         arguments = jnp.asarray(q), k_pool, v_pool, jnp.array([[1]]), limits
         return attend_across_ranks(paged_gqa, *arguments, scale=0.3, axis_name="ranks")
 
-    found = jax.pmap(attend, "ranks")(*pools.astype(np.float32))
+    found = jax.pmap(attend, "ranks")(*caches.astype(np.float32))
     mask = np.arange(14) < lengths[..., None]
     expected = masked_attention(*map(jnp.asarray, (q, keys, values, mask)), 0.3)
     for each_rank, whole in zip(found, expected, strict=True):

@@ -7,11 +7,11 @@ import pytest
 from flax import nnx
 
 from specdec.drafters.wrapper import Wrapper
-from specdec.models.view import DenseView
+from specdec.memory.dense import DenseView
 from specdec.parallel.layout import Layout
-from specdec.params import SamplingParams
-from specdec.prefill import init
-from specdec.step import step
+from specdec.policy.params import SamplingParams
+from specdec.round.start import init
+from specdec.round.step import step
 from tests.helpers import slow_unless
 from tests.parity import loaded
 from tests.parity.recordings import DRAFTERS, MTP_TARGETS, Recording
@@ -33,8 +33,8 @@ class Steered(Wrapper):
         self.tokens = nnx.Variable(tokens)
 
     def propose(self, *args):
-        draft, pools = self.inner.propose(*args)
-        return draft.replace(tokens=self.tokens.get_value()), pools
+        draft, caches = self.inner.propose(*args)
+        return draft.replace(tokens=self.tokens.get_value()), caches
 
 
 @pytest.mark.parametrize("name", slow_unless(QUICK, DRAFTERS + MTP_TARGETS))
@@ -74,12 +74,12 @@ def test_dspark_confidence(name):
     def confidence(target, drafter, tokens, columns):
         context, anchor = tokens[:, :-1], tokens[:, -1:]
         features = target.uncached(context, drafter.taps).features
-        pools = drafter.remember(features, DenseView.over(context.size), ({}, {}))
+        caches = drafter.remember(features, DenseView.over(context.size), drafter.empty_caches())
 
         def view(causal):
             return DenseView.over(drafter.config.block_size, start=context.size, causal=causal)
 
-        slots = drafter.denoise(target, anchor, view, pools)[0][0, 0]
+        slots = drafter.denoise(target, anchor, view, caches)[0][0, 0]
         return drafter.confidence(slots, jnp.append(anchor, drafter.target_ids(columns[:-1])))
 
     columns = arrays["draft_logits"][-1].argmax(axis=-1)

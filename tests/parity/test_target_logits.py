@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specdec.cache import Cache
 from specdec.checkpoints import load_target
 from specdec.parallel.layout import Layout
-from tests.helpers import slow_unless
+from tests.helpers import paged, slow_unless
 from tests.parity import loaded
 from tests.parity.recordings import TARGETS, Recording
 
@@ -26,15 +25,13 @@ def test_logits_without_a_cache(name):
 @pytest.mark.parametrize("name", slow_unless(["llama3", "deepseek_v3"], TARGETS))
 def test_logits_through_the_paged_cache(name):
     arrays, model, width = Recording.load(name).arrays, loaded.target(name), 7
-    table = jnp.array([[7, 2, 9, 0, 4]])
-    cache = Cache.allocate(model.cache_spec, 10, table, Layout(page_size=8), jnp.float32)
-    cache = cache.replace(pools=jax.tree.map(lambda x: np.full_like(x, np.nan), cache.pools))
+    cache = paged(model.memories, [[7, 2, 9, 0, 4]], Layout(page_size=8))
 
     @jax.jit
     def run(model, cache, tokens, start, count):
         view = cache.view(start[None], count[None], jnp.arange(width))
-        out, pools = model(tokens[None], view, cache.pools)
-        return model.logits(out.hidden[0]), cache.replace(pools=pools)
+        out, caches = model(tokens[None], view, cache.layers)
+        return model.logits(out.hidden[0]), cache.replace(layers=caches)
 
     inputs, start = np.pad(arrays["inputs"], (0, width)), 0
     for count in [7, 7, 3, 1, 1, 7, 2, 7, 1, 4]:

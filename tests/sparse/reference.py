@@ -8,7 +8,7 @@ import numpy as np
 from specdec.checkpoints.weights import named_tensors
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig
-from specdec.models.transformer import Transformer
+from specdec.families.decoder import Transformer
 from specdec.testing.tiny import randomized, tiny_target
 
 DRAFTS = 5

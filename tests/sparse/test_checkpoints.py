@@ -4,8 +4,8 @@ import pytest
 
 from specdec import Engine, load_drafter, load_mtp, load_target, save_drafter
 from specdec.checkpoints import save_target
-from specdec.checkpoints.json_config import JsonConfig
-from specdec.checkpoints.layers import read_layers
+from specdec.families.keys.json_config import JsonConfig
+from specdec.families.registry import read_layers
 from specdec.testing import tiny_drafter, tiny_target
 from tests.checkpoints.helpers import ABSENT, assert_same_weights, changed, refused, write
 from tests.parity.recordings import Recording

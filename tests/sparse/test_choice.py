@@ -11,11 +11,10 @@ from flax import nnx
 
 import specdec
 from specdec import Draft, Layout, SamplingParams, Tree, make_mesh
-from specdec.cache import Cache
 from specdec.drafters.wrapper import Wrapper
-from specdec.models.view import DenseView, Entry
-from specdec.tree import TreeView
-from tests.helpers import ATOL, engine_for, greedy, greedy_init, poisoned, prompts_of
+from specdec.memory.dense import DenseView
+from specdec.memory.tokens import Tokens
+from tests.helpers import ATOL, engine_for, greedy, greedy_init, paged, prompts_of
 from tests.parity import loaded
 from tests.parity.recordings import Recording
 from tests.sparse.reference import SHARING, TARGET
@@ -24,11 +23,11 @@ FAMILIES = ["deepseek_v32", "glm_moe_dsa"]
 
 
 @jax.jit
-def choices(model, tokens, view, pools):
-    """What each layer with an indexer chooses, and the pools afterwards."""
-    out, written = model(tokens, view, pools, taps=range(len(model.layers)))
+def choices(model, tokens, view, caches):
+    """What each layer with an indexer chooses, and the caches afterwards."""
+    out, written = model(tokens, view, caches, taps=range(len(model.layers)))
     chosen = {
-        f"chosen_{index}": layer.narrow(out.features[index], view, pools[index])[0].chosen[0]
+        f"chosen_{index}": layer.narrow(out.features[index], view, caches[index])[0].selection[0]
         for index, layer in enumerate(model.layers)
         if layer.has_indexer
     }
@@ -45,14 +44,15 @@ def recorded(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_transformers_chooses_the_same_positions_in_every_verify_row(name):
     model, (inputs, expected), width = loaded.target(name), recorded(name), 6
-    table = jnp.array([[7, 2, 9, 0, 4]])
-    cache = Cache.allocate(model.cache_spec, 10, table, Layout(page_size=8), jnp.float32)
+    cache = paged(model.memories, [[7, 2, 9, 0, 4]], Layout(page_size=8))
     view_at = jax.jit(lambda start, count: cache.view(start[None], count[None], jnp.arange(width)))
-    start, pools, inputs = 0, poisoned(cache.pools), np.pad(inputs, (0, width))
+    start, caches, inputs = 0, cache.layers, np.pad(inputs, (0, width))
     # All six rows are verified each time, and only some kept.
     for kept in [6, 6, 1, 3, 6, 2, 1, 6, 5, 4]:
         real = min(width, 40 - start)
-        chosen, pools = choices(model, inputs[None, start:][:, :width], view_at(start, real), pools)
+        chosen, caches = choices(
+            model, inputs[None, start:][:, :width], view_at(start, real), caches
+        )
         assert chosen.keys() == expected.keys()
         for key, rows in chosen.items():
             np.testing.assert_array_equal(np.sort(rows)[:real], expected[key][start : start + real])
@@ -66,7 +66,8 @@ def test_the_other_familys_rotary_layout_would_choose_otherwise(name):
 
     @jax.jit
     def first_choice(layer):
-        return layer.narrow(model.embed_tokens(inputs[None]), DenseView.over(40), {})[0].chosen[0]
+        x, cache = model.embed_tokens(inputs[None]), model.empty_caches()[0]
+        return layer.narrow(x, DenseView.over(40), cache)[0].selection[0]
 
     layer = nnx.clone(model.layers[0])
     np.testing.assert_array_equal(np.sort(first_choice(layer)), expected["chosen_0"])
@@ -78,10 +79,9 @@ def test_the_other_familys_rotary_layout_would_choose_otherwise(name):
 
 def scored_cache(layout):
     """A cache for 32 tokens, in which an index key is its own score."""
-    spec = [{"index_keys": Entry(1, 1), "latents": Entry(1, 6)}]
+    spec = [Tokens.of({"index_keys": (1, 1), "latents": (1, 6)})]
     table = jnp.arange(32 // layout.page_tokens)[None, ::-1]
-    cache = Cache.allocate(spec, table.size, table, layout, jnp.float32)
-    return cache.replace(pools=poisoned(cache.pools))
+    return paged(spec, table, layout, table.size)
 
 
 def entries(scores, latents):
@@ -90,7 +90,7 @@ def entries(scores, latents):
 
 def choose_and_attend(view, pool, q, k):
     ones = jnp.ones((1, q.shape[1], 1, 1))
-    chosen = view.choose(ones, ones[..., 0], pool, k)
+    chosen = view.select(ones, ones[..., 0], pool, k)
     return chosen[0], view.sparse_mla(q, pool, chosen, 0.5, 4)[0]
 
 
@@ -102,7 +102,7 @@ def attention(q, latents):
 @jax.jit
 def causal_pass(cache, scores, latents, q):
     view = cache.view(jnp.array([0]), jnp.array([32]), jnp.arange(32))
-    return choose_and_attend(view, view.write(cache.pools[0], entries(scores, latents)), q, k=4)
+    return choose_and_attend(view, view.write(cache.layers[0], entries(scores, latents)), q, k=4)
 
 
 @pytest.mark.parametrize(("ranks", "interleave"), [(1, 1), (2, 1), (4, 1), (4, 2)])
@@ -142,9 +142,9 @@ def test_a_node_never_chooses_another_branch_however_high_it_scores(ranks):
     def tree_pass(cache):
         length = jnp.array([7])
         prompt = cache.view(length - 7, length, jnp.arange(7))
-        pool = prompt.write(cache.pools[0], entries(scores[:7], latents[:7]))
+        pool = prompt.write(cache.layers[0], entries(scores[:7], latents[:7]))
         ancestry = np.array([[np.isin(np.arange(7, 12), path) for path in paths]])
-        view = TreeView.over(cache, length, jnp.array([True]), ancestry, rows=5)
+        view = cache.tree(length, jnp.array([True]), ancestry, rows=5)
         return choose_and_attend(view, view.write(pool, entries(scores[7:], latents[7:])), q, k=3)
 
     layout = Layout(page_size=4, mesh=make_mesh(cp=ranks))
@@ -162,9 +162,9 @@ class SecondBranch(Wrapper):
         super().__init__(inner)
         self.right = tuple(right)
 
-    def propose(self, target, pools, carry, context):
+    def propose(self, target, caches, carry, context):
         tokens = jnp.array([[*((token + 1) % 67 for token in self.right), *self.right]])
-        return Draft(tokens, tokens >= 0, parents=jnp.array([[-1, 0, 1, -1, 3, 4]])), pools
+        return Draft(tokens, tokens >= 0, parents=jnp.array([[-1, 0, 1, -1, 3, 4]])), caches
 
 
 @pytest.mark.slow
@@ -179,9 +179,12 @@ def test_accepting_a_second_branch_across_a_page_edge_leaves_what_a_prefill_woul
     fresh = init(TARGET, drafter, [prompt + answer[:4]], SamplingParams(max_new_tokens=8))
 
     assert info.tokens[0].tolist() == answer[1:]
-    assert [set(pool) for pool in state.cache.pools] == [{"latents", "index_keys"}, {"latents"}]
+    assert [set(layer.stored) for layer in state.cache.layers] == [
+        {"latents", "index_keys"},
+        {"latents"},
+    ]
     found, expected = (
-        (x.cache.pools, x.draft_cache.pools, x.requests.carry) for x in (state, fresh)
+        (x.cache.layers, x.draft_cache.layers, x.requests.carry) for x in (state, fresh)
     )
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=ATOL), found, expected)
 

@@ -9,7 +9,7 @@ import pytest
 import specdec
 from specdec import Layout, SamplingParams, make_mesh
 from specdec.drafters.mtp import without_index_share
-from specdec.state import Status
+from specdec.round.state import Status
 from tests.helpers import ATOL, Scripted, engine_for, greedy, greedy_init, prompts_of
 from tests.sparse import reference
 from tests.sparse.reference import DRAFTS, SHARING, TARGET, TOP_K
@@ -167,7 +167,7 @@ def test_a_corrupt_seed_changes_only_its_own_drafts(mesh, seed, valid):
 def counted_step():
     """A round of the drafter itself that also says how often its indexer really ran."""
     runs = []
-    score = specdec.cache.paged_index_scores
+    score = specdec.memory.paged.paged_index_scores
 
     def counting(*args, **kwargs):
         jax.debug.callback(lambda: runs.append(None))
@@ -182,7 +182,7 @@ def counted_step():
 
     jax.clear_caches()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(specdec.cache, "paged_index_scores", counting)
+        patch.setattr(specdec.memory.paged, "paged_index_scores", counting)
         yield run
     jax.clear_caches()
 

@@ -6,20 +6,19 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from specdec.cache import pool_spec
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig
-from specdec.models.config import (
+from specdec.families.decoder import DecoderConfig, Transformer
+from specdec.layers.config import (
     IndexerConfig,
     LayerConfig,
     MLAConfig,
     MLPConfig,
-    ModelConfig,
     MoEConfig,
 )
-from specdec.models.transformer import Transformer
-from specdec.params import SamplingParams
-from specdec.prefill import init
+from specdec.memory.paged import pages_spec
+from specdec.policy.params import SamplingParams
+from specdec.round.start import init
 from tests.tpu.compiler import placed
 
 DEEPSEEK_V3 = MLAConfig(
@@ -48,7 +47,7 @@ def abstract_round(layout, family):
         dataclasses.replace(last, mlp=MLPConfig(width=2 * hidden)),
         dataclasses.replace(last, attention=dataclasses.replace(attention, indexer=None)),
     )
-    config = ModelConfig(family=family, vocab_size=VOCAB_SIZE, layers=layers, max_length=LENGTH)
+    config = DecoderConfig(family=family, vocab_size=VOCAB_SIZE, layers=layers, max_length=LENGTH)
     mtp = MTPConfig(layer=last, vocab=VocabConfig(size=VOCAB_SIZE), index_share=True)
 
     def build():
@@ -59,7 +58,7 @@ def abstract_round(layout, family):
         return target, drafter, state
 
     def split(cache):
-        return cache.replace(pools=placed(cache.pools, layout.sharding(pool_spec(layout, 1))))
+        return cache.replace(layers=placed(cache.layers, layout.sharding(pages_spec(layout, 1))))
 
     with jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh):
         target, drafter, state = placed(jax.eval_shape(build), layout.sharding(jax.P()))

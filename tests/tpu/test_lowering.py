@@ -51,7 +51,7 @@ def test_kernels(generation, case):
 def test_a_round_over_four_chips(generation, family, attention_kernels, monkeypatch):
     chip = AbstractDevice(*CHIPS[generation])
     mesh = AbstractMesh((1, 4, 1), AXES, (AxisType.Auto,) * 3, abstract_device=chip)
-    # A layout takes only a mesh with devices, since the pools are allocated on them.
+    # A layout takes only a mesh with devices, since the caches are allocated on them.
     zeros = jnp.zeros
     monkeypatch.setattr("specdec.parallel.layout._with_all_axes", lambda mesh: mesh)
     monkeypatch.setattr(jnp, "zeros", lambda *args, device=None, **kw: zeros(*args, **kw))

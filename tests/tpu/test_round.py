@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from specdec.parallel.layout import Layout, make_mesh
-from specdec.step import step
+from specdec.round.step import step
 from tests.tpu.compiler import copies_of, four_chips, kernels_in, needs_libtpu
 from tests.tpu.rounds import DRAFTS, abstract_round
 
@@ -21,7 +21,7 @@ def compile_round(generation, family, **options):
     program = lowered.compile(options).as_text()
 
     assert "all-reduce" in program
-    for pool in state.cache.pools[0].values():
+    for pool in state.cache.layers[0].stored.values():
         shard = pool.sharding.shard_shape(pool.shape)
         assert f"bf16[{','.join(map(str, shard))}]" in program
         assert not copies_of(shard, program)

@@ -5,7 +5,7 @@ import pytest
 
 from specdec import Engine
 from specdec.engine.loading import BUNDLED_DRAFTER
-from specdec.metrics import acceptance_length
+from specdec.engine.metrics import acceptance_length
 from tests.parity.recordings import FIXTURES
 
 

@@ -12,7 +12,7 @@ import optax
 import pytest
 
 from specdec import Engine, SpecdecError
-from specdec.metrics import acceptance_length
+from specdec.engine.metrics import acceptance_length
 from specdec.testing.tiny import tiny_drafter, tiny_target
 from specdec.train import (
     Answers,

@@ -2,7 +2,7 @@
 
 import tokenizers
 
-from specdec.engine.text import Tokenizer
+from specdec.text.tokenizer import Tokenizer
 
 WORDS = [
     "<s>",

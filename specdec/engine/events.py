@@ -1,0 +1,29 @@
+"""What happened to requests in one step of an engine."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+type Kind = Literal["admitted", "emitted", "preempted", "finished"]
+
+
+class Event[J](NamedTuple):
+    """One thing that happened to a `job`. If it emitted tokens, `token_ids` are those."""
+
+    kind: Kind
+    job: J
+    token_ids: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Events[J]:
+    """Iterate it for a step's events, in order. It is true while any request is unfinished."""
+
+    happened: Sequence[Event[J]]
+    unfinished: int
+
+    def __iter__(self) -> Iterator[Event[J]]:
+        return iter(self.happened)
+
+    def __bool__(self) -> bool:
+        return self.unfinished > 0

@@ -1,0 +1,1 @@
+"""The parts of which targets and drafters are built."""

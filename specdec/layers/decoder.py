@@ -1,0 +1,85 @@
+"""The decoder layer: attention, then a feed-forward block, each on the normed stream."""
+
+from collections.abc import Iterable
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from specdec.layers.config import GQAConfig, LayerConfig, MoEConfig
+from specdec.layers.gqa import GQA
+from specdec.layers.mla import MLA
+from specdec.layers.moe import MLP, MoE
+from specdec.layers.norms import RMSNorm
+from specdec.memory.declared import LayerSpec
+from specdec.memory.kind import Caches, LayerCache
+from specdec.memory.view import View
+
+
+class DecoderLayer(nnx.Module):
+    def __init__(
+        self,
+        config: LayerConfig,
+        *,
+        attention_inputs: int | None = None,
+        input_norm: bool = True,
+        rngs: nnx.Rngs,
+        dtype: DTypeLike,
+    ):
+        hidden, eps, inputs = config.hidden, config.norm_eps, attention_inputs or config.hidden
+        self.input_layernorm = RMSNorm(hidden, eps, dtype=dtype) if input_norm else None
+        self.self_attn = (
+            GQA(config.attention, inputs, hidden, eps, rngs=rngs, dtype=dtype)
+            if isinstance(config.attention, GQAConfig)
+            else MLA(config.attention, inputs, hidden, rngs=rngs, dtype=dtype)
+        )
+        self.post_attention_layernorm = RMSNorm(hidden, eps, dtype=dtype)
+        self.mlp = (
+            MoE(config.mlp, hidden, rngs=rngs, dtype=dtype)
+            if isinstance(config.mlp, MoEConfig)
+            else MLP(config.mlp, hidden, rngs=rngs, dtype=dtype)
+        )
+
+    def __call__(
+        self, x: Float[Array, "batch rows hidden"], view: View, cache: LayerCache
+    ) -> tuple[Float[Array, "batch rows hidden"], LayerCache]:
+        attended, cache = self.self_attn(self.normed(x), view, cache)
+        return self.feed_forward(x + attended, view), cache
+
+    @property
+    def has_indexer(self) -> bool:
+        return isinstance(self.self_attn, MLA) and self.self_attn.indexer is not None
+
+    def narrow(self, x: Array, view: View, cache: LayerCache) -> tuple[View, LayerCache]:
+        """Runs the indexer ahead of the layer, so that others can share its selection."""
+        assert isinstance(self.self_attn, MLA)
+        return self.self_attn.narrow(self.normed(x), view, cache)
+
+    def normed(self, x: Array) -> Array:
+        return x if self.input_layernorm is None else self.input_layernorm(x)
+
+    def feed_forward(self, x: Array, view: View) -> Array:
+        return x + self.mlp(self.post_attention_layernorm(x), view.layout)
+
+
+# Layers are unrolled, since a scan would copy each one's weights; this traces each kind once.
+_run_layer, _narrow = jax.jit(DecoderLayer.__call__), jax.jit(DecoderLayer.narrow)
+
+
+def run_layers(
+    layers: Iterable[DecoderLayer], x: Float[Array, "batch rows hidden"], view: View, caches: Caches
+) -> tuple[list[Float[Array, "batch rows hidden"]], Caches]:
+    """Returns the residual stream before the first layer and after each."""
+    stream, written, seen = [x], [], view
+    for layer, cache in zip(layers, caches, strict=True):
+        if layer.has_indexer:
+            seen, cache = _narrow(layer, x, view, cache)
+        x, cache = _run_layer(layer, x, seen, cache)
+        stream.append(x)
+        written.append(cache)
+    return stream, tuple(written)
+
+
+def cache_spec(layers: Iterable[DecoderLayer]) -> tuple[LayerSpec, ...]:
+    return tuple(layer.self_attn.cache_spec for layer in layers)

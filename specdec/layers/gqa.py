@@ -1,0 +1,65 @@
+"""Grouped-query attention."""
+
+from functools import partial
+
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from specdec.layers.config import GQAConfig
+from specdec.layers.linear import Linear, project_each
+from specdec.layers.norms import RMSNorm
+from specdec.layers.rope import rotate
+from specdec.memory.kind import LayerCache
+from specdec.memory.tokens import Entry
+from specdec.memory.view import Entries, View
+
+
+class GQA(nnx.Module):
+    def __init__(
+        self,
+        config: GQAConfig,
+        inputs: int,
+        outputs: int,
+        norm_eps: float,
+        *,
+        rngs: nnx.Rngs,
+        dtype: DTypeLike,
+    ):
+        self.config = config
+        width = config.head_dim
+        linear = partial(Linear, rngs=rngs, dtype=dtype)
+        self.q_proj = linear(inputs, config.heads * width, bias=config.qkv_bias)
+        self.k_proj = linear(inputs, config.kv_heads * width, bias=config.qkv_bias)
+        self.v_proj = linear(inputs, config.kv_heads * width, bias=config.qkv_bias)
+        self.o_proj = linear(config.heads * width, outputs, bias=config.out_bias)
+        self.q_norm = RMSNorm(width, norm_eps, dtype=dtype) if config.qk_norm else None
+        self.k_norm = RMSNorm(width, norm_eps, dtype=dtype) if config.qk_norm else None
+
+    @property
+    def cache_spec(self) -> dict[str, Entry]:
+        entry = Entry(self.config.kv_heads, self.config.head_dim)
+        return {"keys": entry, "values": entry}
+
+    def entries(
+        self, x: Float[Array, "batch rows inputs"], positions: Int[Array, "batch rows"]
+    ) -> Entries:
+        """What later tokens need of these."""
+        return self._entries(self.k_proj(x), self.v_proj(x), positions)
+
+    def __call__(
+        self, x: Float[Array, "batch rows inputs"], view: View, cache: LayerCache
+    ) -> tuple[Float[Array, "batch rows outputs"], LayerCache]:
+        q, keys, values = project_each(x, view.layout, self.q_proj, self.k_proj, self.v_proj)
+        cache = view.write(cache, self._entries(keys, values, view.positions))
+        q = self._rotated(q, self.q_norm, view.positions)
+        out = view.gqa(q, cache, self.config.head_dim**-0.5, self.config.window)
+        return project_each(out.reshape(*x.shape[:2], -1), view.layout, self.o_proj)[0], cache
+
+    def _entries(self, keys: Array, values: Array, positions: Array) -> Entries:
+        keys = self._rotated(keys, self.k_norm, positions)
+        return {"keys": keys, "values": values.reshape(keys.shape)}
+
+    def _rotated(self, x: Array, norm: RMSNorm | None, positions: Array) -> Array:
+        heads = x.reshape(*x.shape[:2], -1, self.config.head_dim)
+        return rotate(heads if norm is None else norm(heads), positions, self.config.rope)

@@ -1,0 +1,91 @@
+"""Matrices as checkpoints store them: `[out, in]`, under the name `weight`."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import thin_matmul, thin_matmul_implementation
+from pallas_kernels.backends import target_device
+from pallas_kernels.products import einsum
+from specdec.parallel.layout import Layout
+
+_FEW_ROWS = 48
+
+
+def project(
+    x: Float[Array, "... inputs"],
+    weight: Float[Array, "out inputs"],
+    dtype: DTypeLike | None = None,
+) -> Float[Array, "... out"]:
+    x, count = x.astype(weight.dtype), math.prod(x.shape[:-1])
+    if count == 1 and dtype not in (None, x.dtype) and target_device().platform == "gpu":
+        # For one row cuBLAS has no product with a wider result, so XLA would widen the weight.
+        rows = jax.lax.optimization_barrier(jnp.tile(x.reshape(1, -1), (8, 1)))
+        return einsum("ri,oi->ro", rows, weight, dtype)[0].reshape(*x.shape[:-1], -1)
+    if count > _FEW_ROWS or target_device().platform != "cpu":
+        return einsum("...i,oi->...o", x, weight, dtype)
+    # A CPU repacks a product's right operand, which for a few rows costs more than the product.
+    # So the weight goes on the left, against whole vectors of rows, and the barrier keeps it there.
+    rows = jnp.pad(x.reshape(count, -1), ((0, -count % 8 if count > 4 else 0), (0, 0)))
+    out = jax.lax.optimization_barrier(einsum("oi,ri->or", weight, rows, dtype))
+    return out.T[:count].reshape(*x.shape[:-1], -1)
+
+
+def random_matrix(shape: tuple[int, ...], rngs: nnx.Rngs, dtype: DTypeLike) -> Array:
+    return 0.02 * jax.random.normal(rngs.params(), shape, dtype)
+
+
+class Linear(nnx.Module):
+    def __init__(
+        self, inputs: int, outputs: int, *, bias: bool = False, rngs: nnx.Rngs, dtype: DTypeLike
+    ):
+        self.weight = nnx.Param(random_matrix((outputs, inputs), rngs, dtype))
+        self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        return self.biased(project(x, self.weight[...]))
+
+    def biased(self, y: Float[Array, "... outputs"]) -> Float[Array, "... outputs"]:
+        return y if self.bias is None else y + self.bias[...]
+
+
+def project_each(x: Float[Array, "... inputs"], layout: Layout, *linears: Linear) -> list[Array]:
+    """`linear(x)` for each, in one launch where a kernel can."""
+    joined = _by_kernel(x, layout, linears, gated=False)
+    if joined is None:
+        return [linear(x) for linear in linears]
+    ends = itertools.accumulate(linear.weight.shape[0] for linear in linears[:-1])
+    parts = zip(linears, jnp.split(joined, list(ends), axis=-1), strict=True)
+    return [linear.biased(part) for linear, part in parts]
+
+
+def swiglu(x: Float[Array, "... inputs"], layout: Layout, gate: Linear, up: Linear) -> Array:
+    out = _by_kernel(x, layout, (gate, up), gated=True) if gate.bias is None else None
+    return jax.nn.silu(gate(x)) * up(x) if out is None else out
+
+
+def _by_kernel(x: Array, layout: Layout, linears: Sequence[Linear], gated: bool) -> Array | None:
+    """None if no kernel fits. XLA does best with each product apart, in the shape of `x`."""
+    matrices = [linear.weight[...] for linear in linears]
+    rows = jax.ShapeDtypeStruct((math.prod(x.shape[:-1]), x.shape[-1]), matrices[0].dtype)
+    if (
+        thin_matmul_implementation(rows, matrices, implementation=layout.other_kernels).name
+        == "xla"
+    ):
+        return None
+    out = thin_matmul(x.astype(rows.dtype).reshape(rows.shape), matrices, gated=gated)
+    return out.reshape(*x.shape[:-1], -1)
+
+
+class Embedding(nnx.Module):
+    def __init__(self, vocab_size: int, hidden: int, *, rngs: nnx.Rngs, dtype: DTypeLike):
+        self.weight = nnx.Param(random_matrix((vocab_size, hidden), rngs, dtype))
+
+    def __call__(self, tokens: Int[Array, "..."]) -> Float[Array, "... hidden"]:
+        return jnp.take(self.weight[...], tokens, axis=0, mode="clip")

@@ -1,0 +1,1 @@
+"""What layers remember, and the views through which a pass reaches it."""

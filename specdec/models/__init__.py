@@ -1,1 +1,0 @@
-"""Target models and their parts, as Flax NNX modules."""

@@ -1,0 +1,1 @@
+"""From logits to tokens: settings, sampling, and the rule that judges drafts."""

@@ -1,0 +1,147 @@
+"""The lowest logit that top-k and top-p keep, found without sorting the vocabulary.
+
+It is usually among a row's few best logits, which are cheap to list. A search finds the others.
+"""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from pallas_kernels.backends import target_device
+from specdec.layers import loops
+from specdec.policy.settings import Settings
+
+type Logits = Float[Array, "batch rows vocab"]
+type CutOffs = Float[Array, "batch rows 1"]
+
+_SHORTLIST = 64
+_RANKED = 512
+"""The most values of a row that are put in order at once."""
+
+
+class Rule(NamedTuple):
+    """Each request's settings. A `top_k` of 0 and a `top_p` of 1 keep everything."""
+
+    temperature: Float[Array, "batch 1 1"]
+    top_k: Int[Array, "batch 1 1"]
+    top_p: Float[Array, "batch 1 1"]
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        """A greedy request gets the rule that changes nothing."""
+        fields = (settings.temperature, 1), (settings.top_k, 0), (settings.top_p, 1)
+        return cls(*(jnp.where(settings.samples, x, off)[:, None, None] for x, off in fields))
+
+    @property
+    def cuts(self) -> Bool[Array, ""]:
+        return ((self.top_k > 0) | (self.top_p < 1)).any()
+
+    def weights(self, logits: Logits, peak: CutOffs, cut: CutOffs) -> Logits:
+        """Unnormalised probabilities, and 0 below `cut`."""
+        return jnp.where(logits < cut, 0, jnp.exp((logits - peak) / self.temperature))
+
+
+def exact(logits: Logits, rule: Rule) -> tuple[CutOffs, CutOffs]:
+    """Each row's highest logit, which comes free, and the lowest that it keeps."""
+    best = _best(logits)
+    listed, found = _among(best, logits, rule)
+    by_count, by_mass = ~found & (rule.top_k > 0), ~found & (rule.top_p < 1)
+
+    # Stage 0 is top-k and stage 1 top-p. One that no row needs is skipped.
+    def search(stage: Array, cut: CutOffs) -> CutOffs:
+        weights = jnp.where(stage == 0, 1, rule.weights(logits, best[..., :1], cut))
+        wanted = jnp.where(stage == 0, rule.top_k, rule.top_p * weights.sum(-1, keepdims=True))
+        needed = jnp.where(stage == 0, by_count, by_mass)
+        return jnp.where(needed, jnp.fmax(cut, _reaching(logits, weights, wanted)), cut)
+
+    start = jnp.where(found, listed, -jnp.inf)
+    return best[..., :1], jax.lax.fori_loop(1 - by_count.any(), 1 + by_mass.any(), search, start)
+
+
+def rough(logits: Logits, rule: Rule) -> tuple[CutOffs, CutOffs]:
+    """Close enough for drafts: it lists only the best of each residue class, and never searches."""
+    best = _best(_maxima(logits, _RANKED, axis=-2).max(axis=-2))
+    return best[..., :1], _among(best, logits, rule)[0]
+
+
+def grouped(logits: Logits, size: int) -> Float[Array, "batch rows groups size"]:
+    """Runs of up to `size` logits. The last is padded with -inf."""
+    size = min(size, logits.shape[-1])
+    padding = (0, 0), (0, 0), (0, -logits.shape[-1] % size)
+    return jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(*logits.shape[:-1], -1, size)
+
+
+def _maxima(logits: Logits, size: int, axis: int) -> Array:
+    """`grouped(logits, size).max(axis, keepdims=True)`, with a short last group reduced apart.
+
+    On a GPU, a reduction that has padding to test for takes twice as long.
+    """
+    size = min(size, logits.shape[-1])
+    whole, rest = jnp.split(logits, [logits.shape[-1] // size * size], axis=-1)
+    padding = (0, 0), (0, 0), (0, -rest.shape[-1] % size)
+    parts = whole, jnp.pad(rest, padding, constant_values=-jnp.inf)
+    maxima = [grouped(part, size).max(axis, keepdims=True) for part in parts if part.size]
+    return jnp.concatenate(maxima, axis=-2)
+
+
+def _best(logits: Logits) -> Float[Array, "batch rows count"]:
+    """The shortlist, in order. The best n values lie in the n groups with the best maxima."""
+    while logits.shape[-1] > _RANKED:
+        groups = grouped(logits, 1 << ((logits.shape[-1] - 1) // _RANKED).bit_length())
+        chosen = _leaders(_maxima(logits, groups.shape[-1], axis=-1)[..., 0])
+        logits = jnp.take_along_axis(groups, chosen[..., None], -2).reshape(*chosen.shape[:-1], -1)
+    return jnp.take_along_axis(logits, _leaders(logits), -1)
+
+
+def _leaders(values: Float[Array, "batch rows few"]) -> Int[Array, "batch rows count"]:
+    """The places of the highest values, from the highest down."""
+    places, count = jnp.arange(values.shape[-1]), min(_SHORTLIST, values.shape[-1])
+    if target_device().platform == "cpu":
+        return jax.lax.top_k(values, count)[1]
+    # Comparing all pairs is plain fused arithmetic. A sort may become a library call, and one
+    # call that a CUDA graph cannot hold would take the whole loop out of its graph.
+    values = jax.lax.optimization_barrier(values)  # or each comparison would compute them again
+    mine, other = values[..., None], values[..., None, :]
+    # As a single sum XLA would hand it to Triton, in tiles that take minutes to compile.
+    ranks = (other > mine).sum(axis=-1) + ((other == mine) & (places < places[:, None])).sum(
+        axis=-1
+    )
+    return jnp.where(ranks[..., None, :] == places[:count, None], places, 0).max(axis=-1)
+
+
+def _among(
+    best: Float[Array, "batch rows count"], logits: Logits, rule: Rule
+) -> tuple[CutOffs, Bool[Array, "batch rows 1"]]:
+    """The cut-off as far as a list of the best logits tells it, and whether that is all."""
+
+    def highest(flags: Array) -> Array:
+        return jnp.where(flags, best, -jnp.inf).max(axis=-1, keepdims=True)
+
+    peak, count = best[..., :1], best.shape[-1]
+    kth = highest(jnp.arange(1, count + 1) == rule.top_k)
+    wanted = rule.top_p * rule.weights(logits, peak, kth).sum(axis=-1, keepdims=True)
+    short = rule.weights(best, peak, kth).cumsum(axis=-1) < wanted
+    found = jnp.where(rule.top_k > 0, rule.top_k <= count, (rule.top_p == 1) | ~short[..., -1:])
+    return jnp.maximum(kth, highest(~short & (rule.top_p < 1))), found
+
+
+def _reaching(logits: Logits, weights: Logits, wanted: Array) -> CutOffs:
+    """The highest cut-off that keeps `wanted` of the weights, or NaN if none does."""
+    # An accelerator pays for each pass over the logits, and a CPU for each comparison.
+    bits = 1 if target_device().platform == "cpu" else 4
+    sign, digits = jnp.uint32(1 << 31), jnp.arange(1, 1 << bits, dtype=jnp.uint32)
+
+    def as_float(rank: Array) -> Array:
+        """The floats in their order, with NaNs at both ends."""
+        return jax.lax.bitcast_convert_type(jnp.where(rank < sign, ~rank, rank ^ sign), jnp.float32)
+
+    def refine(rank: Array, shift: Array) -> tuple[Array, None]:
+        kept = logits[..., None, :] >= as_float(rank + (digits << shift))[..., None]
+        # The best logit weighs 1 and is always kept, however little is wanted.
+        enough = jnp.where(kept, weights[..., None, :], 0).sum(axis=-1) >= jnp.maximum(wanted, 1)
+        return rank + (jnp.where(enough, digits, 0).max(axis=-1, keepdims=True) << shift), None
+
+    shifts = jnp.asarray(range(32 - bits, -1, -bits), jnp.uint32)
+    return as_float(loops.scan(refine, jnp.zeros(wanted.shape, jnp.uint32), shifts)[0])
