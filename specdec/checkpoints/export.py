@@ -7,10 +7,10 @@ from typing import Any
 from jax.typing import DTypeLike
 
 from specdec.checkpoints import dflash, eagle, eagle3, mtp
-from specdec.checkpoints.folder import write_folder
+from specdec.checkpoints.folder import check_writable, write_folder
 from specdec.checkpoints.methods import EXTRAS, identify, read_method
 from specdec.checkpoints.reading import Reading, flattened
-from specdec.checkpoints.source import Source
+from specdec.checkpoints.source import Source, public_name
 from specdec.checkpoints.vocabulary import EMBEDDING, HEAD, borrowable, vocabulary_maps
 from specdec.checkpoints.weights import named_tensors, weight_type
 from specdec.drafters.base import Drafter
@@ -41,8 +41,9 @@ def save_drafter(
     Args:
         drafter: What to save.
         target: The model that it drafts for.
-        folder: Made if need be. An older checkpoint in it is replaced only by a complete one.
+        folder: New, empty, or holding a drafter that specdec saved, which is replaced.
         target_name: The target's Hub id, from which other libraries fetch what is borrowed.
+            A local path is not stored.
         dtype: The stored type; by default the drafter's.
         compact: Omit the embedding and the head wherever they equal the target's.
     """
@@ -51,6 +52,7 @@ def save_drafter(
             f"{type(drafter).__name__} has no checkpoint layout; "
             "a small model is saved with save_target"
         )
+    folder, target_name = check_writable(folder), public_name(target_name)
     model, shared = target.config, borrowable(drafter, target)
     projection = drafter.eh_proj if isinstance(drafter, MTP) else drafter.fc
     stored = weight_type(projection.weight.dtype if dtype is None else dtype)

@@ -1,6 +1,7 @@
 """Finds a checkpoint: a folder as it is, a Hub id through the Hub's cache."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from specdec.errors import CheckpointError
 type Source = str | os.PathLike[str]
 
 _CONFIGS = ["config.json", "generation_config.json"]
-_TOKENIZER = [
+TOKENIZER_FILES = [
     "tokenizer*",
     "chat_template.*",
     "special_tokens_map.json",
@@ -48,10 +49,20 @@ def resolve(id_or_folder: Source) -> Path:
         raise CheckpointError(f"{name} is a file; give the folder that holds it and config.json")
     if not isinstance(id_or_folder, str) or name.startswith((".", "/", "~")):
         raise CheckpointError(f"the folder {name} does not exist")
-    folder = _download(name, _CONFIGS + _TOKENIZER + _SAFETENSORS)
+    folder = _download(name, _CONFIGS + TOKENIZER_FILES + _SAFETENSORS)
     if not any(folder.glob("*.safetensors")):
         folder = _download(name, _PICKLES)
     return folder
+
+
+def public_name(name: Source | None) -> str | None:
+    """The Hub id that `name` is or was downloaded from. A path means nothing on another machine."""
+    if name is None:
+        return None
+    if cached := re.search(r"models--([^/]+)/snapshots/[^/]+$", Path(name).as_posix()):
+        return cached[1].replace("--", "/")
+    repo = re.fullmatch(r"(\w[\w.-]*(/[\w.-]+)?)(@.+)?", name) if isinstance(name, str) else None
+    return repo[1] if repo and not os.path.exists(name) else None
 
 
 def _download(repo_id: str, patterns: list[str]) -> Path:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from specdec.checkpoints import mtp as mtp_format
-from specdec.checkpoints.folder import read_config, write_folder
+from specdec.checkpoints.folder import check_writable, read_config, write_folder
 from specdec.checkpoints.source import Source, resolve
 from specdec.checkpoints.tensors import Tensor, Transposed, read_tensors, same
 from specdec.checkpoints.weights import Place, Spelling, fill, named_tensors, weight_type
@@ -67,7 +67,7 @@ def load_target(
 
 def save_target(target: Target, folder: Source, *, mtp: MTP | None = None) -> Path:
     """Writes a model, and optionally its MTP layer, as transformers does. No tokenizer is saved."""
-    model = target.config
+    folder, model = check_writable(folder, "target"), target.config
     family = FAMILIES[family_name(JsonConfig({"model_type": model.family}, "the model's family"))]
     tensors = named_tensors(target, spelling=_spelling(family, [family.prefix]))
     config = family.write(model) | {

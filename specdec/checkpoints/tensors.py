@@ -1,6 +1,5 @@
 """A checkpoint's tensors by name. Their data stays on disk until they are sliced."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,25 +7,13 @@ from typing import Any, Protocol
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 
 from specdec.checkpoints.pickles import read_pickle
+from specdec.checkpoints.safetensor import read_safetensors
 from specdec.errors import CheckpointError
 from specdec.families.keys.json_config import JsonConfig
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_DTYPES = {
-    "F64": "float64",
-    "F32": "float32",
-    "F16": "float16",
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E8M0": "float8_e8m0fnu",
-    "I64": "int64",
-    "I32": "int32",
-    "U8": "uint8",
-    "BOOL": "bool",
-}
 _SCALE = "_scale_inv"
 
 
@@ -111,7 +98,8 @@ def read_tensors(
     block, path = _fp8_block(config), _weights_file(folder)
     if path.suffix == ".json":
         return _with_scales(_read_shards(path, wanted), block)
-    return _with_scales({name: x for name, x in _read_file(path).items() if wanted(name)}, block)
+    stored = _read_file(path, wanted)
+    return _with_scales({name: x for name, x in stored.items() if wanted(name)}, block)
 
 
 def tensor_names(folder: Path) -> list[str]:
@@ -140,35 +128,17 @@ def _read_shards(path: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndar
         if Path(shard).name != shard or not (path.parent / shard).is_file():
             example = next(name for name, home in homes.items() if home == shard)
             raise index.error(f"the shard {shard}, which holds {example}, is not in the folder")
-        for name, tensor in _read_file(path.parent / shard).items():
+        for name, tensor in _read_file(path.parent / shard, wanted).items():
             # A tensor that the index forgot is kept, so that it is used or reported.
             if wanted(name) and homes.get(name, shard) == shard:
                 tensors[name] = tensor
     return tensors
 
 
-def _read_file(path: Path) -> dict[str, np.ndarray]:
-    return _map_safetensors(path) if path.suffix == ".safetensors" else read_pickle(path)
-
-
-def _map_safetensors(path: Path) -> dict[str, np.ndarray]:
-    # The library checks the file, but cannot give FP8 tensors to NumPy; so the views are made here.
-    try:
-        with safetensors.safe_open(path, "numpy"):
-            data = np.asarray(np.memmap(path, np.uint8, "r"))
-    except (safetensors.SafetensorError, OSError) as error:
-        raise CheckpointError(f"{path} is corrupt or incomplete: {error}") from error
-    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
-    header = json.loads(data[8:start].tobytes())
-    header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
-            raise CheckpointError(f"{path}: {name} has the unsupported type {entry['dtype']}")
-        first, last = (start + offset for offset in entry["data_offsets"])
-        dtype = jnp.dtype(_DTYPES[entry["dtype"]])
-        tensors[name] = data[first:last].view(dtype).reshape(entry["shape"])
-    return tensors
+def _read_file(
+    path: Path, verified: Callable[[str], bool] = lambda name: False
+) -> dict[str, np.ndarray]:
+    return read_safetensors(path, verified) if path.suffix == ".safetensors" else read_pickle(path)
 
 
 def _fp8_block(config: JsonConfig) -> tuple[int, ...]:

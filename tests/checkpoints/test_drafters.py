@@ -181,7 +181,7 @@ def test_an_extra_norm_is_not_ignored(name, extra, tmp_path):
         ("eagle3", {"tensors": {"mask_hidden": np.ones((1, 1, 96), "f")}}, "P-EAGLE"),
         ("eagle3", {"speculators_model_type": "medusa"}, "medusa"),
         ("eagle3", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
-        ("eagle3", {"specdec": {"version": 2}}, "upgrade"),
+        ("eagle3", {"specdec": {"version": 3}}, "upgrade"),
         ("eagle3", {"specdec": {"version": 1, "new_alignment": True}}, "new_alignment"),
         ("eagle1", {"architectures": ["Gemma4Eagle3Model"]}, "Gemma4Eagle3Model"),
         ("dspark", {"speculators_model_type": "dflash2"}, "DFlash 2"),

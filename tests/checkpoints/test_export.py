@@ -2,20 +2,17 @@
 
 import dataclasses
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
 from safetensors.numpy import load_file
 
 from specdec.checkpoints import load_drafter, save_drafter
 from specdec.checkpoints.weights import named_tensors
 from specdec.drafters.dflash import DFlash
 from specdec.drafters.eagle3 import Eagle3
-from specdec.errors import CheckpointError
 from specdec.testing.tiny import randomized, tiny_drafter, tiny_target
-from tests.checkpoints.helpers import assert_same_weights, refused
+from tests.checkpoints.helpers import refused
 from tests.parity import loaded
 from tests.parity.recordings import DRAFTERS, MTP_TARGETS, Recording
 
@@ -49,7 +46,7 @@ def test_a_published_drafter_survives_saving(name, tmp_path):
     target, drafter = loaded.pair(name)
     for compact in (False, True):
         assert_reloads(drafter, target, save_drafter(drafter, target, tmp_path, compact=compact))
-    assert config_of(tmp_path)["specdec"]["version"] == 1
+    assert config_of(tmp_path)["specdec"]["version"] == 2
 
 
 @pytest.mark.parametrize("name", ["eagle31", "dspark_reduced", "dflash_sliding"])
@@ -127,26 +124,3 @@ def test_a_drafter_without_a_layout_is_refused(tmp_path):
     drafter = tiny_drafter("ngram", target)
     with refused("NGram"):
         save_drafter(drafter, target, tmp_path)
-
-
-def test_a_failed_write_leaves_the_older_checkpoint(tmp_path, monkeypatch):
-    (target, old), (_, new) = loaded.pair("eagle3"), loaded.pair("eagle31")
-    save_drafter(old, target, tmp_path)
-    (tmp_path / "notes.txt").write_text("kept")
-
-    def disk_fills(tensors, path, metadata):
-        Path(path).write_bytes(b"half")
-        raise OSError("No space left on device")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(safetensors.numpy, "save_file", disk_fills)
-        with pytest.raises(CheckpointError, match="No space left"):
-            save_drafter(new, target, tmp_path)
-    assert_same_weights(load_drafter(tmp_path, target)[0], old)
-
-    assert_same_weights(load_drafter(save_drafter(new, target, tmp_path), target)[0], new)
-    assert {path.name for path in tmp_path.iterdir()} == {
-        "config.json",
-        "model.safetensors",
-        "notes.txt",
-    }

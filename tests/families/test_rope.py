@@ -70,7 +70,9 @@ def test_no_scaling_means_the_default():
 def test_an_export_serves_readers_of_either_spelling(kind, unknown_key, tmp_path):
     options, expected = KINDS[kind]
     folder = write(tmp_path, "llama3", **THETA, rope_scaling=options | {"type": kind})
-    saved = json.loads((save_target(load_target(folder), tmp_path) / "config.json").read_text())
+    saved = json.loads(
+        (save_target(load_target(folder), tmp_path / "a") / "config.json").read_text()
+    )
     assert read_rope(JsonConfig(saved | {unknown_key: None}))[0] == expected
 
 
