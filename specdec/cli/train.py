@@ -2,22 +2,33 @@
 
 import argparse
 import dataclasses
+import re
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from specdec import checkpoints
+from specdec.checkpoints.folder import check_writable
 from specdec.cli.output import remark
+from specdec.drafters.dflash import DFlash
+from specdec.drafters.dspark import DSpark
+from specdec.drafters.eagle import Eagle
+from specdec.drafters.eagle3 import Eagle3
 from specdec.drafters.head import NeuralDrafter
+from specdec.drafters.mtp import MTP
 from specdec.engine.loading import DEFAULT_TARGET
-from specdec.errors import CheckpointError, SpecdecError
+from specdec.errors import CheckpointError, SpecdecError, whole_number
 from specdec.families.target import Target
 from specdec.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # optax and orbax take seconds to import, which the other commands should not pay
     from specdec.train import Example, Recipe, Report
+    from specdec.train.folder import RunFolder
+    from specdec.train.rows import Rows
 
 _SKIPPED_SHOWN = 20
+_OWN_PROMPTS = 32_768
+_METHODS = {Eagle3: "eagle3", Eagle: "eagle", MTP: "mtp", DSpark: "dspark", DFlash: "dflash"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,14 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--init", metavar="DRAFTER", help="fine-tune: a Hub id, a folder, or mtp for the target's")
     add("--dtype", choices=["float32", "bfloat16"], help="to compute in; default: float32 on a CPU")
     add("--compact", action="store_true", help="save in bfloat16, and nothing that is borrowed")
-    add("--report-every", type=_count, default=500, metavar="STEPS", help="measure and save")
+    add("--report-every", type=int, default=500, metavar="STEPS", help="measure and save")
 
     add = parser.add_argument_group("data").add_argument
     add("--data", metavar="FILE", help="JSON Lines or text; default: the target writes prompts")
     add("--keep-answers", action="store_true", help="learn the file's answers, not the target's")
-    add("--own-prompts", type=_count, metavar="N", help="how many it writes (default: 32768)")
-    add("--max-new-tokens", type=_count, default=256, help="in an answer (default: %(default)s)")
-    add("--answer-batch-size", type=_count, metavar="N", help="default: 1024, or 32 on a CPU")
+    add("--own-prompts", type=int, metavar="N", help="how many it writes (default: 32768)")
+    add("--max-new-tokens", type=int, default=256, help="in an answer (default: %(default)s)")
+    add("--answer-batch-size", type=int, metavar="N", help="default: 1024, or 32 on a CPU")
     add("--answers", type=_path, metavar="DIR", help="where runs share them (default: OUT/answers)")
 
     add = parser.add_argument_group("recipe", "docs/training.md gives the defaults").add_argument
@@ -56,12 +67,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from specdec.train import Recipe, fit
     from specdec.train.drafters import blueprint
+    from specdec.train.loop import origins
 
     start = time.perf_counter()
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
-    given["taps"] = args.taps and tuple(args.taps)
     recipe = Recipe(**{name: value for name, value in given.items() if value is not None})
     _check(args)
+    stored = _claim(args)
     folder = checkpoints.resolve(args.target)
     target = checkpoints.load_target(folder, dtype=args.dtype)
     recipe = dataclasses.replace(recipe, length=min(recipe.length, target.config.max_length))
@@ -71,7 +83,13 @@ def run(args: argparse.Namespace) -> int:
     elif _method(drafter) != "eagle":  # which trains as EAGLE-3 does
         recipe = dataclasses.replace(recipe, method=_method(drafter))
 
-    examples = _examples(args, target, _tokenizer(args, folder), recipe)
+    tokenizer = _tokenizer(args, folder)
+    rows = None if args.data is None else _rows(args, target, tokenizer, recipe)
+    settings = _settings(args, tokenizer, rows)
+    stored.check_same(origins(target, recipe, drafter), settings)
+    if rows is not None:
+        _account_for(args, rows)
+    examples = _examples(args, target, tokenizer, recipe, rows, stored)
     tokens = sum(int(example.supervised.sum()) for example in examples)
     _timed_remark(f"{len(examples)} examples with {tokens} tokens to learn", start)
 
@@ -88,7 +106,8 @@ def run(args: argparse.Namespace) -> int:
     drafter, reports = fit(
         *(target, examples, recipe),
         drafter=drafter,
-        folder=args.out / "state",
+        folder=stored.path,
+        settings=settings,
         report_every=args.report_every,
         on_report=on_report,
     )
@@ -98,14 +117,45 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> None:
+    from specdec.train import answers, recipe
+
+    for flag, value, most in [
+        ("--report-every", args.report_every, recipe.MOST["steps"]),
+        ("--own-prompts", args.own_prompts, answers.MOST_OWN_PROMPTS),
+        ("--max-new-tokens", args.max_new_tokens, answers.MOST_NEW_TOKENS),
+        ("--answer-batch-size", args.answer_batch_size, answers.MOST_IN_FLIGHT),
+    ]:
+        if value is not None:
+            whole_number(flag, value, most=most)
     if args.data is None and args.keep_answers:
         raise SpecdecError("--keep-answers needs --data")
     if args.data is not None and args.own_prompts:
         raise SpecdecError("give --data or --own-prompts, not both")
     if args.init and (args.layers or args.kv_heads or args.draft_vocab or args.taps):
         raise SpecdecError("--init keeps the drafter's layers, heads, vocabulary and taps")
-    if (args.out / "config.json").exists() and not (args.out / "state").exists():
-        raise SpecdecError(f"{args.out} holds a checkpoint that training would overwrite")
+
+
+def _claim(args: argparse.Namespace) -> "RunFolder":
+    """Refuses an `--out` that holds anything but a run of this command. Writes nothing."""
+    from specdec.train.folder import RunFolder, is_answers
+
+    out = check_writable(args.out)
+    stored, answers, skipped = RunFolder(out / "state"), out / "answers", out / "skipped.txt"
+    for flag, name in {"--target": args.target, "--init": args.init}.items():
+        if name is not None and _path(name).resolve() == out.resolve():
+            raise SpecdecError(f"{out} holds the {flag} checkpoint, which training would overwrite")
+    exported = (out / "config.json").exists()
+    if exported and not stored.path.exists():
+        raise SpecdecError(f"{out} holds a checkpoint that training would overwrite")
+    if not exported and answers.exists() and not is_answers(answers):
+        raise SpecdecError(f"{answers} is not from a run of specdec; choose another --out")
+    if skipped.exists() and not re.match(rb"\w+ [0-9]+: |\Z", skipped.read_bytes()):
+        raise SpecdecError(f"{skipped} is not from a run of specdec; choose another --out")
+    inside = args.answers and args.answers.resolve().is_relative_to(out.resolve())
+    if inside and not exported and args.answers.resolve() != answers.resolve():
+        raise SpecdecError(f"--answers must be {answers}, or outside --out")
+    stored.notes()  # a damaged run is refused before anything is fetched
+    return stored
 
 
 def _to_fine_tune(args: argparse.Namespace, folder: Path, target: Target) -> NeuralDrafter:
@@ -132,36 +182,74 @@ def _tokenizer(args: argparse.Namespace, folder: Path) -> Tokenizer | None:
 
 
 def _method(drafter: NeuralDrafter) -> str:
-    return type(drafter).__name__.lower()
+    return next(name for kind, name in _METHODS.items() if isinstance(drafter, kind))
+
+
+def _rows(
+    args: argparse.Namespace, target: Target, tokenizer: Tokenizer | None, recipe: "Recipe"
+) -> "Rows":
+    from specdec.train import read_data
+
+    return read_data(
+        args.data, target.config, tokenizer, length=recipe.length, keep_answers=args.keep_answers
+    )
+
+
+def _settings(
+    args: argparse.Namespace, tokenizer: Tokenizer | None, rows: "Rows | None"
+) -> dict[str, Any]:
+    """All that decides the examples, besides the recipe and the target. It names no path."""
+    from specdec.train.answers import digest
+
+    settings: dict[str, Any] = {}
+    if rows is None:
+        settings["own_prompts"] = args.own_prompts or _OWN_PROMPTS
+        settings["chat_template"] = digest(tokenizer and tokenizer.inner.chat_template)
+    else:
+        settings["data"] = digest(*rows.prompts, *(x for one in rows.examples for x in one))
+    if rows is None or rows.prompts:
+        settings["max_new_tokens"] = args.max_new_tokens
+        settings["eos"] = tokenizer and tokenizer.eos_id
+    return settings
+
+
+def _account_for(args: argparse.Namespace, rows: "Rows") -> None:
+    from specdec.train.folder import writing
+
+    for bad in rows.skipped[:_SKIPPED_SHOWN]:
+        remark(f"{args.data}, line {bad.line}: skipped: {bad.reason}")
+    if len(rows.skipped) > _SKIPPED_SHOWN:
+        lines = (f"line {bad.line}: {bad.reason}\n" for bad in rows.skipped)
+        with writing(path := args.out / "skipped.txt"):
+            args.out.mkdir(parents=True, exist_ok=True)
+            path.write_text("".join(lines), encoding="utf-8")
+        remark(f"the rest are in {path}")
+    remark(f"{args.data}: kept {rows.kept} rows and skipped {len(rows.skipped)}")
+    if args.keep_answers and rows.prompts:
+        remark(f"{len(rows.prompts)} of them have no answer to keep, so the target gives one")
 
 
 def _examples(
-    args: argparse.Namespace, target: Target, tokenizer: Tokenizer | None, recipe: "Recipe"
+    args: argparse.Namespace,
+    target: Target,
+    tokenizer: Tokenizer | None,
+    recipe: "Recipe",
+    rows: "Rows | None",
+    stored: "RunFolder",
 ) -> list["Example"]:
-    from specdec.train import Answers, read_data
+    from specdec.train.answers import Answers, FirstAnswers
 
-    answers = Answers(
+    notes = stored.notes()
+    kind = FirstAnswers if notes and notes.get("settings") is None else Answers
+    answers = kind(
         *(target, tokenizer, args.answers or args.out / "answers"),
         length=recipe.length,
         max_new_tokens=args.max_new_tokens,
         batch_size=args.answer_batch_size,
         seed=recipe.seed,
     )
-    if args.data is None:
-        return answers.to_own_prompts(args.own_prompts or 32_768)
-    rows = read_data(
-        args.data, target.config, tokenizer, length=recipe.length, keep_answers=args.keep_answers
-    )
-    for bad in rows.skipped[:_SKIPPED_SHOWN]:
-        remark(f"{args.data}, line {bad.line}: skipped: {bad.reason}")
-    if len(rows.skipped) > _SKIPPED_SHOWN:
-        args.out.mkdir(parents=True, exist_ok=True)
-        lines = (f"line {bad.line}: {bad.reason}\n" for bad in rows.skipped)
-        (args.out / "skipped.txt").write_text("".join(lines), encoding="utf-8")
-        remark(f"the rest are in {args.out / 'skipped.txt'}")
-    remark(f"{args.data}: kept {rows.kept} rows and skipped {len(rows.skipped)}")
-    if args.keep_answers and rows.prompts:
-        remark(f"{len(rows.prompts)} of them have no answer to keep, so the target gives one")
+    if rows is None:
+        return answers.to_own_prompts(args.own_prompts or _OWN_PROMPTS)
     return rows.examples + answers.to(rows.prompts)
 
 
@@ -180,9 +268,3 @@ def _timed_remark(text: str, start: float) -> None:
 def _path(text: str) -> Path:
     """A shell leaves the tilde in `--out=~/drafter` as it is."""
     return Path(text).expanduser()
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number, at least 1, got {text!r}")
-    return int(text)

@@ -3,26 +3,32 @@
 from specdec.train.answers import Answers
 from specdec.train.batches import Batch, Example, batches
 from specdec.train.drafters import new_drafter
+from specdec.train.forward import at, run_target
 from specdec.train.loop import Report, fit
-from specdec.train.losses import Metrics, dflash_loss, dspark_loss, recurrent_loss
+from specdec.train.losses import Metrics, counted, dflash_loss, dspark_loss, recurrent_loss
 from specdec.train.recipe import Recipe
 from specdec.train.rows import read_data
 from specdec.train.step import TrainState, train_step
+from specdec.train.views import PackedView
 
 __all__ = [
     "Answers",
     "Batch",
     "Example",
     "Metrics",
+    "PackedView",
     "Recipe",
     "Report",
     "TrainState",
+    "at",
     "batches",
+    "counted",
     "dflash_loss",
     "dspark_loss",
     "fit",
     "new_drafter",
     "read_data",
     "recurrent_loss",
+    "run_target",
     "train_step",
 ]

@@ -7,14 +7,19 @@ from typing import NamedTuple, Self
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, whole_number
+from specdec.train.recipe import MOST, Recipe
 
 _OPEN_ROWS = 16
 """How many unfinished rows packing chooses among. More leave less padding."""
 
 
 class Example(NamedTuple):
-    """One document. `supervised` marks the tokens that stand for the target's own output."""
+    """One document. `supervised` marks the tokens that stand for the target's own output.
+
+    >>> Example.of(prompt=[5, 6], answer=[7]).supervised.tolist()
+    [False, False, True]
+    """
 
     tokens: Int[np.ndarray, "length"]
     supervised: Bool[np.ndarray, "length"]
@@ -41,6 +46,10 @@ class Batch(NamedTuple):
         supervised: As in `Example`, but never the first token of a document.
         anchors: The columns from which to draft. Each stands for the newest token of a round, so
             one that is not supervised, such as column 0, counts for nothing.
+
+    >>> batch = next(batches([Example.of([5], [6, 7])], batch_size=1, length=7, anchors=2))
+    >>> batch.positions.tolist(), batch.anchors.tolist()
+    ([[0, 1, 2, 0, 1, 2, 0]], [[1, 4]])
     """
 
     tokens: Int[Array | np.ndarray, "batch length"]
@@ -67,7 +76,12 @@ def batches(
         anchors: The most that a row gets, chosen at random among its supervised tokens.
         seed: With the step, decides the order and the anchors.
         start: The step from which to resume.
+
+    >>> next(batches([Example.of([5], [6, 7])], batch_size=2, length=4, anchors=1)).tokens.tolist()
+    [[5, 6, 7, 0], [5, 6, 7, 0]]
     """
+    Recipe(batch_size=batch_size, length=length, anchors=anchors, seed=seed)  # has the limits
+    start = whole_number("start", start, 0, MOST["steps"])
     examples = [cut for example in examples if (cut := example.cut(length)).teaches]
     if not examples:
         raise SpecdecError(

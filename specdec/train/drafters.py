@@ -28,9 +28,16 @@ def new_drafter(
     """An untrained drafter that borrows the target's embedding and head.
 
     A reduced vocabulary holds the examples' most frequent supervised tokens.
+
+    >>> from specdec.testing import tiny_target
+    >>> examples = [Example.of([1], [9, 4, 9, 4, 7])]
+    >>> new_drafter(tiny_target(), examples, Recipe(draft_vocab=2)).vocab.tolist()
+    [4, 9]
     """
     drafter = _initialised(blueprint(target.config, recipe := recipe or Recipe()), recipe.seed)
     if drafter.d2t is not None:
+        if not examples:
+            raise SpecdecError("a reduced vocabulary is chosen from examples, and there are none")
         tokens, supervised = (np.concatenate(parts) for parts in zip(*examples, strict=True))
         # Prompts only break ties: they hold the words that answers might have copied.
         weights, size = np.where(supervised, 1, 1e-3), target.config.vocab_size

@@ -17,7 +17,15 @@ from specdec.train.views import BranchView, PackedView
 type States = Float[Array, "batch anchors drafts hidden"]
 
 
-def run_target(target: Target, batch: Batch, taps: tuple[int, ...]) -> Output:
+def run_target(target: Target, batch: Batch, taps: tuple[int, ...] = ()) -> Output:
+    """The frozen target's states over a batch: `hidden` for its head, and `features` at `taps`.
+
+    >>> from specdec import testing, train
+    >>> examples = [train.Example.of([1], [2, 3])]
+    >>> batch = next(train.batches(examples, batch_size=2, length=4, anchors=1))
+    >>> jax.eval_shape(run_target, testing.tiny_target(), batch).hidden.shape
+    (2, 4, 32)
+    """
     view, caches = PackedView.of(batch), target.empty_caches()
     return jax.lax.stop_gradient(target(jnp.asarray(batch.tokens), view, caches, taps)[0])
 
@@ -58,5 +66,9 @@ def block_states(
 
 
 def at(x: jax.typing.ArrayLike, columns: jax.typing.ArrayLike) -> Array:
-    """For each row of `x`, what is at its `columns`, or at its nearest end."""
+    """For each row of `x`, what is at its `columns`, or at its nearest end.
+
+    >>> at(jnp.array([[10, 11, 12]]), jnp.array([[2, 0, 9]])).tolist()
+    [[12, 10, 12]]
+    """
     return jax.vmap(lambda row, index: jnp.take(row, index, axis=0, mode="clip"))(x, columns)

@@ -1,26 +1,27 @@
 """The training loop: data-parallel, measured as it goes, and resumable."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache, partial
 from os import PathLike
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
+from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from specdec.drafters.base import Drafter
 from specdec.drafters.dflash import DFlash
 from specdec.drafters.dspark import DSpark
-from specdec.drafters.head import NeuralDrafter
 from specdec.drafters.recurrent import RecurrentDrafter
 from specdec.engine import Engine
 from specdec.engine.lineage import first_fingerprint
 from specdec.engine.metrics import acceptance_length
 from specdec.engine.progress import with_bar
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, whole_number
 from specdec.families.fingerprint import fingerprint
 from specdec.families.target import Target
 from specdec.parallel.layout import make_mesh
@@ -28,12 +29,12 @@ from specdec.round.compiling import training_options
 from specdec.train.answers import digest
 from specdec.train.batches import Example, batches
 from specdec.train.drafters import new_drafter
-from specdec.train.losses import Loss, dflash_loss, dspark_loss, recurrent_loss
-from specdec.train.recipe import Recipe
-from specdec.train.resume import Saved
+from specdec.train.folder import RunFolder
+from specdec.train.losses import Loss, Metrics, dflash_loss, dspark_loss, recurrent_loss
+from specdec.train.recipe import MOST, Recipe
 from specdec.train.step import TrainState, cast, default_optimizer, train_step
 
-_HELD_BACK = 64
+_HELD_BACK, _MOST_HELD_BACK = 64, 16_384
 _TRIAL_TOKENS = 128
 
 
@@ -44,6 +45,9 @@ class Report(NamedTuple):
         loss: The mean since the last report.
         accuracy: Likewise, for each draft; see `Metrics`.
         acceptance_length: Of greedy decoding on prompts that are not trained on, if any are.
+
+    >>> Report(step=500, loss=2.1, accuracy=[0.6, 0.5], acceptance_length=None).accuracy[0]
+    0.6
     """
 
     step: int
@@ -57,21 +61,28 @@ def fit(
     examples: Sequence[Example],
     recipe: Recipe | None = None,
     *,
-    drafter: NeuralDrafter | None = None,
+    drafter: Drafter | None = None,
+    loss: Loss | None = None,
+    optimizer: optax.GradientTransformation | None = None,
     folder: str | PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
     report_every: int = 500,
     held_back: int | None = None,
     devices: Sequence[jax.Device] | None = None,
-    on_report: Callable[[NeuralDrafter, Report], None] | None = None,
-) -> tuple[NeuralDrafter, list[Report]]:
+    on_report: Callable[[Any, Report], None] | None = None,
+) -> tuple[Any, list[Report]]:
     """Trains a drafter. Under `jax.distributed`, call it alike in every process.
 
     Args:
         target: Frozen, and whole on one device. The drafter computes in its type.
         examples: What to learn from.
         recipe: What to train, and how.
-        drafter: One to fine-tune in place of a new one. It keeps its shape and vocabulary.
-        folder: Where the state is saved at each report, and resumed from.
+        drafter: One to train in place of a new one. It keeps its shape and vocabulary.
+        loss: Of `(drafter, target, batch)`. By default that of the drafter's method.
+        optimizer: By default Muon, at the recipe's learning rate.
+        folder: Where the state is saved at each report, and resumed from. New, empty or a run's.
+        settings: Whatever else a resumed run must share, as JSON, such as the numbers in `loss`
+            and `optimizer`.
         report_every: Steps between reports. The last step has one too.
         held_back: How many of the last examples only measure; by default a tenth, up to 64.
         devices: Share out each batch's rows; by default, all do.
@@ -79,17 +90,34 @@ def fit(
 
     Returns:
         The drafter in the target's type, and all the run's reports.
+
+    >>> from specdec.testing import tiny_target
+    >>> class Shrinking(Drafter):
+    ...     def __init__(self):
+    ...         self.weight = nnx.Param(jax.numpy.float32(4))
+    >>> drafter, reports = fit(
+    ...     *(tiny_target(), [Example.of([1], [2, 3])], Recipe(steps=2, length=4)),
+    ...     drafter=Shrinking(),
+    ...     loss=lambda drafter, target, batch: drafter.weight[...] ** 2,
+    ...     optimizer=optax.sgd(0.25),
+    ...     report_every=1,
+    ... )
+    >>> [report.loss for report in reports], float(drafter.weight[...])
+    ([16.0, 4.0], 1.0)
     """
-    recipe = recipe or Recipe()
-    size = target.config.vocab_size
-    if any(((example.tokens < 0) | (example.tokens >= size)).any() for example in examples):
-        raise SpecdecError(f"an example has a token id outside the vocabulary of {size}")
-    held_back = min(len(examples) // 10, _HELD_BACK) if held_back is None else held_back
+    recipe, place = recipe or Recipe(), None if folder is None else RunFolder(folder)
+    report_every = whole_number("report_every", report_every, most=MOST["steps"])
+    if optimizer is not None and recipe.learning_rate:
+        raise SpecdecError("give an optimizer or the recipe's learning_rate, not both")
+    examples = [_checked(example, target) for example in examples]
+    if held_back is None:
+        held_back = min(len(examples) // 10, _HELD_BACK)
+    held_back = whole_number("held_back", held_back, 0, _MOST_HELD_BACK)
     split = max(len(examples) - held_back, 0)
     examples, trial = examples[:split], _Trial(target, examples[split:], recipe)
     stream = partial(
         batches,
-        examples,
+        [example.cut(target.config.max_length) for example in examples],
         batch_size=recipe.batch_size,
         length=recipe.length,
         anchors=recipe.anchors_a_row,
@@ -99,27 +127,24 @@ def fit(
 
     given, rate = drafter, recipe.learning_rate or (2e-3 if drafter is None else 2e-4)
     drafter = new_drafter(target, examples, recipe) if given is None else given
-    loss, optimizer = _loss(drafter, recipe), default_optimizer(rate, recipe.steps)
+    drafter.check(target)
+    own = {"loss": loss and _name(loss), "optimizer": optimizer and "own"}
+    loss = loss or _loss(type(drafter), recipe.drafts, recipe.label_temperature)
+    optimizer = optimizer or default_optimizer(rate, recipe.steps)
     devices = devices or jax.devices()
     mesh = make_mesh(dp=len(devices), devices=devices)
     state, frozen = _spread((TrainState.create(drafter, optimizer), target), mesh, P())
 
     saved, reports = None, []
-    if folder is not None:
-        origins = {
-            "target": fingerprint(target),
-            "data": digest(*(part for example in examples for part in example)),
-            "drafter": None if given is None else first_fingerprint(given),
-        }
-        saved = Saved(Path(folder).expanduser(), vars(recipe) | origins)
+    if place is not None:
+        from specdec.train.resume import Saved  # orbax takes a second or more to import
+
+        data = digest(*(part for example in examples for part in example))
+        saved = Saved(place, origins(target, recipe, given) | own | {"data": data}, settings)
         state, history = saved.restore(state)
         reports = [Report(*report) for report in history]
 
-    start, log = int(state.step), []
-    advance = jax.jit(
-        partial(train_step, loss=loss, optimizer=optimizer),
-        compiler_options=training_options(devices[0].platform),
-    )
+    start, log, advance = int(state.step), [], _compiled_step(devices[0].platform)
     steps = zip(range(start + 1, recipe.steps + 1), stream(start=start), strict=False)
     # The host stays a step ahead, except on CPUs: two steps' collectives can deadlock there.
     ahead = int(devices[0].platform != "cpu")
@@ -127,13 +152,15 @@ def fit(
         # Rows of padding count for nothing, so the result does not depend on the device count.
         padding = ((0, -recipe.batch_size % len(devices)), (0, 0))
         rows = _spread(jax.tree.map(partial(np.pad, pad_width=padding), batch), mesh, P("dp"))
-        state, metrics = advance(state, frozen, rows)
+        state, metrics = advance(state, frozen, rows, loss=loss, optimizer=optimizer)
+        if not isinstance(metrics, Metrics):
+            raise SpecdecError("a loss must return a number, or a number and `Metrics`")
         log.append(metrics)
         reporting = step % report_every == 0 or step == recipe.steps
         if not math.isfinite(log[-1 if reporting else max(len(log) - 1 - ahead, 0)].loss):
             raise SpecdecError(f"the loss is not finite at step {step}; lower the learning rate")
         if reporting:
-            drafter = _local(state.drafter, target)
+            drafter = _local(state, target)
             losses, accuracies = map(np.array, zip(*jax.device_get(log), strict=True))
             means = float(losses.mean()), accuracies.mean(axis=0).tolist()
             reports, log = [*reports, Report(step, *means, trial.run(drafter))], []
@@ -141,17 +168,49 @@ def fit(
                 on_report(drafter, reports[-1])
             if saved:
                 saved.save(state, reports)
-    return _local(state.drafter, target), reports
+    return _local(state, target), reports
 
 
-def _loss(drafter: NeuralDrafter, recipe: Recipe) -> Loss:
-    temperature = recipe.label_temperature
-    if isinstance(drafter, RecurrentDrafter):
-        return partial(recurrent_loss, steps=recipe.drafts, temperature=temperature)
-    if isinstance(drafter, DFlash):
-        loss: Any = dspark_loss if isinstance(drafter, DSpark) else dflash_loss
+def origins(target: Target, recipe: Recipe, drafter: Drafter | None) -> dict[str, Any]:
+    """What a resumed run must share with the stored one, as far as it is known without data."""
+    first = None if drafter is None else first_fingerprint(drafter)
+    return vars(recipe) | {"target": fingerprint(target), "drafter": first}
+
+
+def _checked(example: Example, target: Target) -> Example:
+    tokens, supervised = map(np.asarray, example)
+    if tokens.ndim != 1 or tokens.shape != supervised.shape:
+        raise SpecdecError(
+            "an example must have one mark for each token, but its shapes are"
+            f" {tokens.shape} and {supervised.shape}"
+        )
+    if ((tokens < 0) | (tokens >= (size := target.config.vocab_size))).any():
+        raise SpecdecError(f"an example has a token id outside the vocabulary of {size}")
+    return Example(tokens, supervised)
+
+
+@lru_cache(maxsize=16)  # the same object, so that a second run traces nothing again
+def _loss(kind: type, drafts: int, temperature: float) -> Loss:
+    if issubclass(kind, RecurrentDrafter):
+        return partial(recurrent_loss, steps=drafts, temperature=temperature)
+    if issubclass(kind, DFlash):
+        loss: Any = dspark_loss if issubclass(kind, DSpark) else dflash_loss
         return partial(loss, temperature=temperature)
-    raise SpecdecError(f"{type(drafter).__name__} has no training loss")
+    raise SpecdecError(f"{kind.__name__} has no training loss; give `fit` one as loss=")
+
+
+def _name(loss: Any) -> str:
+    """With the numbers that a partial binds. Code and closures cannot be compared."""
+    if isinstance(loss, partial):
+        bound = {key: x for key, x in sorted(loss.keywords.items()) if isinstance(x, int | float)}
+        return f"{_name(loss.func)} {bound}"
+    return getattr(loss, "__name__", type(loss).__name__)
+
+
+@cache
+def _compiled_step(platform: str) -> Callable[..., tuple[TrainState, Metrics]]:
+    options = training_options(platform)
+    return jax.jit(train_step, static_argnames=("loss", "optimizer"), compiler_options=options)
 
 
 def _spread[T](tree: T, mesh: Mesh, spec: P) -> T:
@@ -166,9 +225,14 @@ def _spread[T](tree: T, mesh: Mesh, spec: P) -> T:
     return jax.tree.map(place, tree)
 
 
-def _local(drafter: NeuralDrafter, target: Target) -> NeuralDrafter:
-    """A replicated drafter on this process's first device, ready for inference."""
-    return cast(jax.device_put(jax.device_get(drafter)), target.dtype)
+def _local(state: TrainState, target: Target) -> Drafter:
+    """The replicated drafter on this process's first device, ready for inference."""
+    drafter = jax.device_get(state.drafter)
+    # The loss was taken before the last update, so it does not vouch for these.
+    if not all(np.isfinite(x).all() for x in jax.tree.leaves(nnx.state(drafter, nnx.Param))):
+        step = int(state.step)
+        raise SpecdecError(f"the weights are not finite at step {step}; lower the learning rate")
+    return cast(jax.device_put(drafter), target.dtype)
 
 
 class _Trial:
@@ -178,11 +242,11 @@ class _Trial:
         self._target, self._drafts = target, recipe.drafts
         self._length = min(recipe.length, target.config.max_length)
         # Plain text has no prompt, so its opening serves.
-        prompts = (x.tokens[: x.supervised.argmax() or 16] for x in examples)
+        prompts = (x.tokens[: x.supervised.argmax() or 16] for x in examples if len(x.tokens))
         self._prompts = [prompt[: self._length - 1].tolist() for prompt in prompts]
         self._engine: Engine | None = None
 
-    def run(self, drafter: NeuralDrafter) -> float | None:
+    def run(self, drafter: Drafter) -> float | None:
         if not self._prompts:
             return None
         if self._engine is None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from specdec.drafters.dflash import DFlash
 from specdec.drafters.dspark import DSpark
@@ -22,13 +22,17 @@ LOGITS_AT_ONCE = 2**28
 
 
 class Metrics(NamedTuple):
-    """`accuracy` is how often each draft's likeliest token is the target's likeliest."""
+    """`accuracy` is how often each draft's likeliest token is the target's likeliest.
+
+    >>> Metrics(loss=jnp.float32(2), accuracy=jnp.array([0.5, 0.25])).accuracy.tolist()
+    [0.5, 0.25]
+    """
 
     loss: Float[Array, ""]
     accuracy: Float[Array, "drafts"]
 
 
-type Loss = Callable[[Any, Target, Batch], tuple[Array, Metrics]]
+type Loss = Callable[[Any, Target, Batch], Array | tuple[Array, Metrics]]
 
 
 def recurrent_loss(
@@ -47,6 +51,13 @@ def recurrent_loss(
         batch: From `batches`.
         steps: Drafts from each anchor. Gradients flow from each to those before it.
         temperature: Of the labels. Below 1 it favours greedy decoding over sampling.
+
+    >>> from specdec import testing, train
+    >>> drafter = testing.tiny_drafter("eagle3", target := testing.tiny_target())
+    >>> examples = [train.Example.of([1], [2, 3])]
+    >>> batch = next(train.batches(examples, batch_size=1, length=4, anchors=1))
+    >>> jax.eval_shape(recurrent_loss, drafter, target, batch)[1].accuracy.shape
+    (5,)
     """
     out = run_target(target, batch, drafter.taps)
     states = unrolled_states(drafter, target, batch, out.features, steps)
@@ -56,7 +67,15 @@ def recurrent_loss(
 def dflash_loss(
     drafter: DFlash, target: Target, batch: Batch, *, temperature: float = 1.0
 ) -> tuple[Array, Metrics]:
-    """DFlash's anchored blocks. The arguments are as in `recurrent_loss`."""
+    """DFlash's anchored blocks. The arguments are as in `recurrent_loss`.
+
+    >>> from specdec import testing, train
+    >>> drafter = testing.tiny_drafter("dflash", target := testing.tiny_target(), block_size=4)
+    >>> examples = [train.Example.of([1], [2, 3])]
+    >>> batch = next(train.batches(examples, batch_size=1, length=4, anchors=1))
+    >>> jax.eval_shape(dflash_loss, drafter, target, batch)[1].accuracy.shape
+    (3,)
+    """
     out = run_target(target, batch, drafter.taps)
     states = block_states(drafter, target, batch, out.features)
     return _distil(drafter, target, batch, states, out.hidden, temperature)
@@ -65,7 +84,15 @@ def dflash_loss(
 def dspark_loss(
     drafter: DSpark, target: Target, batch: Batch, *, temperature: float = 1.0
 ) -> tuple[Array, Metrics]:
-    """0.1 × cross-entropy + 0.9 × L1 distance + the confidence head's error, by exp(-draft / 4)."""
+    """0.1 × cross-entropy + 0.9 × L1 distance + the confidence head's error, by exp(-draft / 4).
+
+    >>> from specdec import testing, train
+    >>> drafter = testing.tiny_drafter("dspark", target := testing.tiny_target(), block_size=4)
+    >>> examples = [train.Example.of([1], [2, 3])]
+    >>> batch = next(train.batches(examples, batch_size=1, length=4, anchors=1))
+    >>> jax.eval_shape(dspark_loss, drafter, target, batch)[1].accuracy.shape
+    (4,)
+    """
     out = run_target(target, batch, drafter.taps)
     states = block_states(drafter, target, batch, out.features)
     previous = at(batch.tokens, _columns(batch, states))
@@ -74,7 +101,8 @@ def dspark_loss(
         logits = drafter.logits(target, states) + drafter.markov_head(previous)
         return _compare(logits, _labels(drafter, target, hidden, temperature))
 
-    scores = _in_chunks(compare, drafter, states, at(out.hidden, _columns(batch, states)), previous)
+    hidden = at(out.hidden, _columns(batch, states))
+    scores = _in_chunks(compare, _width(drafter, target), states, hidden, previous)
     losses = 0.1 * scores.cross_entropy + 0.9 * 2 * (1 - scores.overlap)
     if drafter.config.confidence_head:
         confidence, truth = drafter.confidence(states, previous), scores.overlap
@@ -83,8 +111,15 @@ def dspark_loss(
     return _summed(losses, valid * jnp.exp(-jnp.arange(valid.shape[-1]) / 4), scores.hit, valid)
 
 
-def counted(batch: Batch, drafts: int) -> Array:
-    """Which drafts are trained: those whose anchor, label and all between are supervised."""
+def counted(batch: Batch, drafts: int) -> Bool[Array, "batch anchors drafts"]:
+    """Which drafts are trained: those whose anchor, label and all between are supervised.
+
+    >>> from specdec import train
+    >>> examples = [train.Example.of([1], [2, 3, 4])]
+    >>> batch = next(train.batches(examples, batch_size=1, length=4, anchors=2))
+    >>> batch.anchors.tolist(), counted(batch, 2).tolist()
+    ([[1, 2]], [[[True, True], [True, False]]])
+    """
     supervised = jnp.pad(batch.supervised, ((0, 0), (0, 1)))
     run = at(supervised, batch.anchors[..., None] + jnp.arange(drafts + 1))
     return jnp.cumprod(run, axis=-1)[..., 1:] > 0
@@ -109,7 +144,8 @@ def _distil(
         labels = _labels(drafter, target, hidden, temperature)
         return _compare(drafter.logits(target, states), labels)
 
-    scores = _in_chunks(compare, drafter, states, at(hidden, _columns(batch, states)))
+    hidden = at(hidden, _columns(batch, states))
+    scores = _in_chunks(compare, _width(drafter, target), states, hidden)
     valid = counted(batch, states.shape[2])
     # D-PACE: a draft weighs as much as the acceptance length that hangs on it. The half that each
     # is granted keeps the later ones learning while the earlier ones still fail.
@@ -124,8 +160,22 @@ def _columns(batch: Batch, states: States) -> Array:
 
 
 def _labels(drafter: NeuralDrafter, target: Target, hidden: Array, temperature: float) -> Array:
-    head = target.head if drafter.vocab is None else target.head[drafter.vocab]
-    return project(hidden, head, jnp.float32) / temperature
+    if (vocab := drafter.vocab) is None:
+        return target.logits(hidden) / temperature
+    if _is_linear(target):
+        return project(hidden, target.head[vocab], jnp.float32) / temperature
+    return target.logits(hidden)[..., vocab] / temperature
+
+
+def _is_linear(target: Target) -> bool:
+    """Whether its logits are its head's product, of which some columns can be had alone."""
+    return type(target).logits is Target.logits
+
+
+def _width(drafter: NeuralDrafter, target: Target) -> int:
+    """How many logits one draft takes."""
+    vocab = drafter.vocab if _is_linear(target) else None
+    return target.config.vocab_size if vocab is None else len(vocab)
 
 
 def _compare(logits: Array, labels: Array) -> _Comparison:
@@ -134,10 +184,9 @@ def _compare(logits: Array, labels: Array) -> _Comparison:
     return _Comparison(-(p * log_q).sum(axis=-1), overlap, logits.argmax(-1) == labels.argmax(-1))
 
 
-def _in_chunks(compare: Callable[..., _Comparison], drafter: Any, *arrays: Array) -> _Comparison:
+def _in_chunks(compare: Callable[..., _Comparison], columns: int, *arrays: Array) -> _Comparison:
     """Maps over the anchors. The gradient computes each chunk's logits again, and keeps none."""
     rows, anchors, drafts = arrays[0].shape[:3]
-    columns = drafter.config.vocab.draft_size or drafter.config.vocab.size
     most = max(LOGITS_AT_ONCE // (rows * drafts * columns), 1)
     size = max(size for size in range(1, min(most, anchors) + 1) if anchors % size == 0)
     chunks = [x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1) for x in arrays]

@@ -1,11 +1,30 @@
 """Everything that decides a training run's result, besides its target and its data."""
 
-import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, whole_number
+from specdec.round.start import MAX_DRAFT_TOKENS
 
 METHODS = ("eagle3", "dflash", "mtp", "dspark")
+
+MOST = {
+    "steps": 100_000_000,
+    "batch_size": 16_384,
+    "length": 1 << 17,
+    "anchors": 1 << 17,
+    "seed": 2**64 - 1,
+    "draft_tokens": MAX_DRAFT_TOKENS,
+    "layers": 64,
+    "kv_heads": 1024,
+    "draft_vocab": 1 << 24,
+}
+"""Far above real use. Beyond these, packing, compiling or allocating would take long to fail."""
+MOST_TOKENS_A_STEP = 1 << 24
+_RANGES = {"learning_rate": (1e-12, 10), "label_temperature": (1e-6, 100)}
+_MOST_TAPS, _DEEPEST_TAP = 128, 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +46,12 @@ class Recipe:
         kv_heads: By default as many as the target has.
         draft_vocab: How many tokens it can draft. By default 16,384 for EAGLE-3, otherwise all.
         taps: The target states that it reads: j is the stream after j layers.
+
+    >>> Recipe(method="dflash").drafts
+    7
+    >>> Recipe(draft_tokens=100_000)
+    Traceback (most recent call last):
+    specdec.errors.SpecdecError: draft_tokens can be at most 128, got 100,000
     """
 
     method: str = "eagle3"
@@ -47,10 +72,9 @@ class Recipe:
         if self.method not in METHODS:
             raise SpecdecError(f"method must be one of {list(METHODS)}, got {self.method!r}")
         for name, value in vars(self).items():
-            if name != "seed" and isinstance(value, int | float) and not 0 < value < math.inf:
-                raise SpecdecError(f"{name} must be finite and above 0, got {value}")
-        if min(self.seed, *(self.taps or (0,))) < 0:
-            raise SpecdecError("the seed and the taps must be at least 0")
+            if name != "method" and (value is not None or getattr(Recipe, name) is not None):
+                object.__setattr__(self, name, _checked(name, value))
+        whole_number("batch_size × length", self.batch_size * self.length, most=MOST_TOKENS_A_STEP)
         if self.method == "mtp" and (self.layers or self.kv_heads or self.taps):
             raise SpecdecError("MTP is shaped by its target: it takes no layers, kv_heads or taps")
 
@@ -65,3 +89,20 @@ class Recipe:
     @property
     def anchors_a_row(self) -> int:
         return min(self.anchors or -(-self.length // (4 if self.in_blocks else 2)), self.length)
+
+
+def _checked(name: str, value: Any) -> Any:
+    """As a plain Python value, which a run's notes can hold."""
+    if name in MOST:
+        return whole_number(name, value, 0 if name == "seed" else 1, MOST[name])
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if name == "taps":
+        if not isinstance(value, Iterable):
+            raise SpecdecError(f"taps must be a list of layers, got {value!r}")
+        taps = tuple(whole_number("a tap", tap, 0, _DEEPEST_TAP) for tap in value)
+        whole_number("the number of taps", len(taps), 0, _MOST_TAPS)
+        return taps
+    least, most = _RANGES[name]
+    if not isinstance(value, Real) or not least <= float(value) <= most:
+        raise SpecdecError(f"{name} must be from {least:g} to {most:g}, got {value!r}")
+    return float(value)

@@ -18,7 +18,14 @@ _LAYOUT = Layout(implementation="xla")  # the kernels have no gradients
 
 
 class PackedView(DenseView):
-    """Each token of a batch sees its own document, up to itself."""
+    """Each token of a batch sees its own document, up to itself.
+
+    >>> from specdec import train
+    >>> examples = [train.Example.of([1], [2, 3])]
+    >>> batch = next(train.batches(examples, batch_size=1, length=6, anchors=1))
+    >>> PackedView.of(batch).mask[0, 4].tolist()
+    [False, False, False, True, True, False]
+    """
 
     @classmethod
     def of(cls, batch: Batch) -> Self:

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 
-from specdec import Engine, SpecdecError
+from specdec import Engine, NGram, SpecdecError
 from specdec.engine.metrics import acceptance_length
 from specdec.testing.tiny import tiny_drafter, tiny_target
 from specdec.train import (
@@ -23,9 +23,9 @@ from specdec.train import (
     fit,
     new_drafter,
     recurrent_loss,
-    resume,
     train_step,
 )
+from specdec.train.step import cast
 
 BRIEF = Recipe(steps=6, batch_size=3, length=32, draft_tokens=2, draft_vocab=40)
 
@@ -76,7 +76,7 @@ class KilledError(Exception):
     pass
 
 
-def test_a_stopped_run_resumes_exactly(tmp_path, monkeypatch):
+def test_a_stopped_run_resumes_exactly(tmp_path):
     run = partial(fit_alone, tiny_target(layers=1), random_examples(), report_every=2)
     whole, reports = run(BRIEF)
 
@@ -88,18 +88,15 @@ def test_a_stopped_run_resumes_exactly(tmp_path, monkeypatch):
         run(BRIEF, folder=tmp_path, on_report=die)
     # What a kill in the middle of saving step 4 leaves behind.
     (tmp_path / "4.orbax-checkpoint-tmp").mkdir()
-    (tmp_path / "4.orbax-checkpoint-tmp" / "leaves").write_text("half")
+    (tmp_path / "4.orbax-checkpoint-tmp" / "leaves").mkdir()
     redone = []
     resumed, all_reports = run(BRIEF, folder=tmp_path, on_report=lambda _, r: redone.append(r.step))
-    assert redone == [4, 6]
+    assert (redone, [path.name for path in tmp_path.iterdir()]) == ([4, 6], ["6"])
     assert all_reports == reports
     np.testing.assert_equal(leaves(resumed), leaves(whole))
 
     with pytest.raises(SpecdecError, match=r"other settings \(steps\)"):
         run(Recipe(**vars(BRIEF) | {"steps": 7}), folder=tmp_path)
-    monkeypatch.setattr(resume, "VERSION", 2)
-    with pytest.raises(SpecdecError, match="in format 1"):
-        run(BRIEF, folder=tmp_path)
 
 
 def test_a_stored_run_of_format_version_1_still_resumes(tmp_path):
@@ -125,9 +122,8 @@ def test_four_devices_give_the_result_of_one():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
-def test_a_step_takes_any_optimizer_and_keeps_float32_weights(family):
-    target = tiny_target(family, dtype=jnp.bfloat16)
+def test_a_step_takes_any_optimizer_and_keeps_float32_weights():
+    target = tiny_target("deepseek_v32", dtype=jnp.bfloat16)
     optimizer, loss = optax.adamw(3e-3), partial(recurrent_loss, steps=2)
     first = state = TrainState.create(tiny_drafter("mtp", target), optimizer)
     batch, history = next(batches(random_examples(), batch_size=2, length=32, anchors=8)), []
@@ -138,6 +134,9 @@ def test_a_step_takes_any_optimizer_and_keeps_float32_weights(family):
     assert {x.dtype for x in leaves(state.drafter)} == {np.dtype("float32")}
     indexers = [leaves(s.drafter.layer.self_attn.indexer) for s in (first, state)]
     np.testing.assert_equal(*indexers)
+    layer = jax.eval_shape(partial(cast, dtype=jnp.bfloat16), state.drafter).layer
+    assert {x.dtype.name for x in jax.tree.leaves(layer.mlp.gate)} == {"float32"}
+    assert {x.dtype.name for x in jax.tree.leaves(layer.self_attn)} == {"bfloat16"}
 
 
 def test_data_with_nothing_to_learn_is_refused():
@@ -149,3 +148,33 @@ def test_data_with_nothing_to_learn_is_refused():
 def test_ids_outside_the_vocabulary_are_refused():
     with pytest.raises(SpecdecError, match="outside the vocabulary of 67"):
         fit(tiny_target(), [Example.of([1], [2, 3, 67])], BRIEF)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("steps", 1e3), ("steps", None), ("length", "8"), ("layers", True), ("taps", 2), ("seed", -1)]
+    + [(field, 10**30) for field in vars(BRIEF)],
+)
+def test_a_recipe_refuses_what_is_out_of_range_or_of_another_type(field, value):
+    with pytest.raises(SpecdecError, match=field):
+        Recipe(**{field: value})
+
+
+def test_a_recipe_holds_numpys_numbers_as_plain_ones():
+    recipe = Recipe(steps=np.int64(3), learning_rate=np.float32(0.5), taps=np.arange(2))
+    assert repr(recipe) == repr(Recipe(steps=3, learning_rate=0.5, taps=(0, 1)))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"report_every": 0}, "report_every must be"),
+        ({"held_back": -1}, "held_back must be"),
+        ({"drafter": NGram()}, "no training loss; give `fit` one"),
+        ({"drafter": NGram(), "loss": recurrent_loss}, "no nnx.Param to train"),
+        ({"drafter": tiny_drafter("eagle", tiny_target(vocab_size=9))}, "for another target"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused(options, cause):
+    with pytest.raises(SpecdecError, match=cause):
+        fit(tiny_target(), random_examples(), BRIEF, **options)

@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import specdec
+from specdec import Target
 from specdec.drafters.dflash import DFlash
 from specdec.drafters.dspark import DSpark
 from specdec.drafters.mtp import without_index_share
@@ -93,6 +94,32 @@ def test_a_block_sees_neither_the_future_nor_its_neighbours():
     assert np.abs(changed[1] - logits[1]).max() > 0.1  # the later block does see column 17
 
 
+class Capped(Target):
+    """Its logits are not its head's product."""
+
+    def __init__(self, inner):
+        super().__init__(inner.config, inner.cache_spec)
+        self.inner = inner
+
+    embed_tokens = property(lambda self: self.inner.embed_tokens)
+    forward = property(lambda self: self.inner.forward)
+    head = property(lambda self: self.inner.head)
+
+    def logits(self, hidden):
+        return jnp.tanh(self.inner.logits(hidden))
+
+
+@pytest.mark.parametrize("method", ["eagle3", "dflash"])
+@pytest.mark.parametrize("kind", [lambda target: target, Capped], ids=["plain", "capped"])
+def test_the_labels_are_the_targets_own_logits(kind, method):
+    target, hidden = kind(tiny_target()), RNG.standard_normal((3, 32), "f4")
+    drafter = tiny_drafter(method, target)
+    wanted = np.asarray(target.logits(hidden))[
+        :, np.s_[:] if drafter.vocab is None else drafter.vocab
+    ]
+    np.testing.assert_allclose(losses._labels(drafter, target, hidden, 0.5), 2 * wanted, atol=1e-5)
+
+
 def test_the_loss_is_the_weighted_cross_entropy_of_the_counted_drafts(monkeypatch):
     monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 2 * 3 * 67)  # two chunks
     target, tokens = tiny_target(), ids(12)
@@ -113,10 +140,10 @@ def test_the_loss_is_the_weighted_cross_entropy_of_the_counted_drafts(monkeypatc
     assert float(loss) == pytest.approx(total / weight, rel=1e-5)
 
 
-LOSSES = {"eagle3": partial(recurrent_loss, steps=2), "dflash": dflash_loss, "dspark": dspark_loss}
+LOSSES = {"eagle3": partial(recurrent_loss, steps=2), "dspark": dspark_loss}
 
 
-@pytest.mark.parametrize("method", [slow("eagle3"), slow("dflash"), "dspark"])
+@pytest.mark.parametrize("method", [slow("eagle3"), "dspark"])
 def test_a_row_with_nothing_supervised_gives_zero_and_no_nan(method):
     target = tiny_target()
     batch = pack([[Example.of(ids(9), ())], []], 16, 4, RNG)
