@@ -4,14 +4,17 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Unpack
 
 import jax
 
 from specdec.bench.prompts import SHORT
 from specdec.engine import Engine, Result, metrics
 from specdec.engine.intake import Prompt
+from specdec.engine.keywords import spelled_out
 from specdec.engine.result import sound
 from specdec.policy.params import SamplingParams
+from specdec.text.chat import ChatKeywords, ChatOptions
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,12 @@ class Comparison:
             if greedy. Sampled outputs share only their distribution.
         repetition: The share of output tokens that end a repeated 8-gram.
         results: Of the speculative run.
+
+    >>> from specdec import NGram, testing
+    >>> engine = Engine(testing.tiny_target(), NGram(), batch_size=1, greedy_only=True)
+    >>> measured = compare(engine, [[1, 2, 3]], SamplingParams(max_new_tokens=4))
+    >>> measured.drafter, measured.plain.tokens, measured.speculative.tokens
+    ('NGram', 4, 4)
     """
 
     drafter: str
@@ -52,17 +61,25 @@ class Comparison:
     results: list[Result] = field(repr=False)
 
 
+@spelled_out(ChatOptions)
 def compare(
     engine: Engine,
     prompts: Sequence[Prompt] | None = None,
     params: SamplingParams | None = None,
     *,
     categories: Sequence[str | None] | None = None,
+    **chat: Unpack[ChatKeywords],
 ) -> Comparison:
-    """Runs the prompts, by default a small built-in set, with and without the engine's drafter."""
+    """Runs the prompts, by default a small built-in set, with and without the engine's drafter.
+
+    >>> from specdec import NGram, testing
+    >>> engine = Engine(testing.tiny_target(), NGram(), batch_size=1, greedy_only=True)
+    >>> compare(engine, [[1, 2, 3]], SamplingParams(max_new_tokens=4)).outputs_match
+    True
+    """
     if prompts is None:
         categories, prompts = zip(*SHORT, strict=True)
-    ids = engine.encode(prompts, params)
+    ids = engine.encode(prompts, params, **chat)
     expected, plain = _timed(engine.replace(drafter=None, prefix_cache=False), ids, params)
     results, speculative = _timed(engine.replace(prefix_cache=False), ids, params)
 

@@ -3,6 +3,7 @@
 import pydoc_data.topics
 
 from specdec.errors import SpecdecError
+from specdec.text.chat import ChatKeywords
 from specdec.text.tokenizer import Tokenizer
 
 SHORT = [
@@ -25,16 +26,18 @@ SHORT = [
 ]
 
 
-def long_prompts(tokenizer: Tokenizer | None, count: int, length: int) -> list[list[int]]:
+def long_prompts(
+    tokenizer: Tokenizer | None, count: int, length: int, chat: ChatKeywords
+) -> list[list[int]]:
     """Requests to summarise different parts of Python's manual, `length` tokens each."""
     if tokenizer is None:
         raise SpecdecError("the model has no tokenizer, so the prompts must be given as token ids")
     manual = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
     question = "\n\nSummarise the text above, and then explain its main points."
-    tail = min(len(tokenizer.encode(question, chat=False)) + 8, length // 2)
+    tail = min(len(tokenizer.ids(question, add_special_tokens=True)) + 8, length // 2)
     prompts = []
     for index in range(count):
         start = index * (len(manual) - 12 * length) // count
-        ids = tokenizer.encode(manual[start : start + 12 * length] + question)
+        ids = tokenizer.encode(manual[start : start + 12 * length] + question, **chat)
         prompts.append(ids[: length - tail] + ids[-tail:])
     return prompts

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Unpack
 
 from specdec.bench.prompts import long_prompts
 from specdec.engine import Engine
 from specdec.engine.intake import Prompt
+from specdec.engine.keywords import spelled_out
 from specdec.engine.metrics import acceptance_length
 from specdec.engine.options import OptionKeywords
 from specdec.engine.result import sound
 from specdec.policy.params import SamplingParams
 from specdec.round.start import round_reach
+from specdec.text.chat import ChatKeywords, ChatOptions
 
 _ARMS: dict[str, OptionKeywords] = {
     "shared": {"draft_cache": "shared", "prefix_cache": True},
@@ -22,7 +25,11 @@ _ARMS: dict[str, OptionKeywords] = {
 
 @dataclass(frozen=True)
 class Arm:
-    """Acceptance length on each pass, and the share of prompt tokens that the second reused."""
+    """Acceptance length on each pass, and the share of prompt tokens that the second reused.
+
+    >>> Arm("separate-blind", cold=2.5, warm=2.0, change=-0.5, reused=0.9).change
+    -0.5
+    """
 
     name: str
     cold: float
@@ -31,6 +38,7 @@ class Arm:
     reused: float
 
 
+@spelled_out(ChatOptions)
 def probe(
     engine: Engine,
     prompts: Sequence[Prompt] | None = None,
@@ -38,14 +46,26 @@ def probe(
     *,
     count: int = 32,
     length: int = 1684,
+    **chat: Unpack[ChatKeywords],
 ) -> list[Arm]:
-    """Runs each way of keeping the drafter's cache. With no prompts: `count` of `length` tokens."""
+    """Runs each way of keeping the drafter's cache. With no prompts: `count` of `length` tokens.
+
+    >>> from specdec import NGram, testing
+    >>> engine = Engine(testing.tiny_target(), NGram(), batch_size=1, greedy_only=True)
+    >>> *_, blind, off = probe(engine, [[1, 2, 3, 4] * 20], SamplingParams(max_new_tokens=4))
+    >>> (blind.name, blind.reused), (off.name, off.reused)
+    (('separate-blind', 0.8), ('reuse off', 0.0))
+    """
     params = params or SamplingParams(max_new_tokens=128)
-    ids = engine.encode(prompts or long_prompts(engine.tokenizer, count, length), params)
+    if not engine.options.chat:
+        chat.setdefault("chat", False)
+    prompts = prompts or long_prompts(engine.tokenizer, count, length, chat)
+    ids = engine.encode(prompts, params, **chat)
     # Room for every request at once, so that nothing is evicted between the passes.
     page = engine.options.layout.page_tokens
     reach = round_reach(engine.drafter, engine.draft_tokens)
-    pages = sum((len(prompt) + params.max_new_tokens + reach) // page + 1 for prompt in ids)
+    output = min(params.max_new_tokens, engine.config.max_length)
+    pages = sum((len(prompt) + output + reach) // page + 1 for prompt in ids)
 
     arms = []
     for name, options in _ARMS.items():

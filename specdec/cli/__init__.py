@@ -14,6 +14,7 @@ from typing import NoReturn
 import jax
 
 from specdec.cli import bench, generate, train
+from specdec.cli.output import harmless, one_line
 from specdec.errors import SpecdecError
 
 _COMMANDS = {"generate": generate, "train": train, "bench": bench}
@@ -23,7 +24,7 @@ _COMPILED_BYTES = 1 << 30
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}\n")
+        self.exit(2, f"{self.prog}: error: {one_line(message)}\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,14 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     _collect_less_garbage()
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack what a model writes
         sys.stdout.reconfigure(errors="backslashreplace")
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {harmless(str(message))}\n"
     try:
         return _COMMANDS[args.command].run(args) or 0
     except BrokenPipeError:  # the reader has left, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (SpecdecError, OSError) as error:
-        print(f"specdec {args.command}: error: {error}", file=sys.stderr)
+        print(f"specdec {args.command}: error: {one_line(error)}", file=sys.stderr)
         return 1
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in (cause := str(error).partition("\n")[0]):

@@ -25,22 +25,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     prompts, params = flags.prompts_of(args), flags.params_of(args)
+    chat = flags.chat_of(args)
     if args.probe and args.trace:
         raise SpecdecError("--probe gives no trace")
     if args.probe and args.draft_tokens is None:
         args.draft_tokens = 3
     engine = flags.engine_of(args)
-    ids = flags.encoded(args, engine, prompts) if prompts else None
+    ids = flags.encoded(args, engine, prompts, chat) if prompts else None
     if args.verbose:
         output.introduce(engine, verbose=True)
 
     if args.probe:
-        arms = bench.probe(engine, ids, params)
+        arms = bench.probe(engine, ids, params, **vars(chat))
         data: object = [dataclasses.asdict(arm) for arm in arms]
         table, traced = _probe_table(arms), []
     else:
         categories = [prompt.category for prompt in prompts or ()]
-        comparison = bench.compare(engine, ids, params, categories=categories)
+        comparison = bench.compare(engine, ids, params, categories=categories, **vars(chat))
         traced = comparison.results if args.trace else []
         data, table = _as_json(comparison, traced), _comparison_table(comparison)
     if args.json:
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     for result in traced:
         output.print_trace(result)
-    Console(markup=False).print(table)
+    Console(markup=False, emoji=False).print(table)
     return 0
 
 
@@ -72,7 +73,7 @@ def _comparison_table(result: bench.Comparison) -> Table:
     table.add_row("repeated 8-grams", "", f"{result.repetition:.1%}", end_section=True)
     table.add_row("acceptance length", "1.00", f"{result.acceptance_length:.2f}")
     for category, length in result.acceptance_by_category.items():
-        table.add_row(f"  {category}", "", f"{length:.2f}")
+        table.add_row(f"  {output.one_line(category)}", "", f"{length:.2f}")
     table.add_section()
     for position, share in enumerate(result.acceptance_by_position, 1):
         table.add_row(f"draft {position} accepted", "", f"{share:.1%}")

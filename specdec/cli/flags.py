@@ -1,26 +1,31 @@
-"""The flags that `generate` and `bench` share."""
+"""The flags that commands share. What can be refused without a model is, before one is loaded."""
 
 import argparse
 import contextlib
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from specdec.engine import Engine
 from specdec.engine.loading import DEFAULT_TARGET
+from specdec.engine.options import MOST
 from specdec.errors import SpecdecError, whole_number
 from specdec.parallel.layout import MAX_DEVICES, make_mesh
 from specdec.policy.params import SamplingParams
+from specdec.text.chat import ChatOptions
+from specdec.text.files import place, read_text
 from specdec.text.prompts import Prompt, read_prompts
+from specdec.text.values import checked_text, unpacked
 
 
 def add_shared(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT")
-    parser.add_argument("--prompts", metavar="FILE", help="JSON Lines, one prompt a row")
-    parser.add_argument("--no-chat", action="store_true", help="do not put text in a chat template")
+    parser.add_argument("--prompts", metavar="FILE", help="JSON, CSV, Parquet, or a .txt of lines")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--trace", action="store_true", help="also give each round's drafts")
     parser.add_argument("--verbose", action="store_true", help="say what was loaded and chosen")
+    add_chat(parser)
 
     add = parser.add_argument_group("models").add_argument
     add("--target", default=DEFAULT_TARGET, help="Hub id or folder (default: %(default)s)")
@@ -45,22 +50,50 @@ def add_shared(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add("--tp", type=int, default=1, help="ranks for tensor parallelism")
 
 
+def add_chat(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("chat", "what a row says for itself comes first").add_argument
+    add("--no-chat", action="store_true", help="do not put text in a chat template")
+    add("--system", metavar="TEXT", help="the system message of a chat that has none")
+    add("--tools", metavar="JSON", help="a list of schemas, or a file that holds one")
+    add("--chat-template-kwargs", metavar="JSON", help="""such as '{"enable_thinking": false}'""")
+    add("--continue-final-message", action="store_true", help="go on with a last assistant turn")
+
+
+def chat_of(args: argparse.Namespace) -> ChatOptions:
+    tools = args.tools
+    if tools and not tools.lstrip().startswith(("[", "{")):
+        tools = read_text(Path(tools).expanduser())
+    if args.no_chat and (args.system or tools):
+        raise SpecdecError("--system and --tools need the chat template, which --no-chat turns off")
+    return ChatOptions(
+        chat=False if args.no_chat else None,
+        system=args.system,
+        tools=unpacked(tools, "--tools"),
+        chat_template_kwargs=unpacked(args.chat_template_kwargs, "--chat-template-kwargs"),
+        continue_final_message=args.continue_final_message or None,
+    )
+
+
 def prompts_of(args: argparse.Namespace) -> list[Prompt] | None:
     if args.prompt is not None and args.prompts is not None:
         raise SpecdecError("give a PROMPT or --prompts, not both")
     if args.prompt is not None:
+        if not checked_text(args.prompt, "the prompt"):
+            raise SpecdecError("the prompt is empty")
         return [Prompt(args.prompt)]
     return None if args.prompts is None else read_prompts(args.prompts)
 
 
-def encoded(args: argparse.Namespace, engine: Engine, prompts: list[Prompt]) -> list[list[int]]:
+def encoded(
+    args: argparse.Namespace, engine: Engine, prompts: list[Prompt], chat: ChatOptions
+) -> list[list[int]]:
     """Checks each prompt, and names the line of one that is refused."""
     ids, params = [], params_of(args)
     for prompt in prompts:
         try:
-            ids += engine.encode([prompt.content], params)
+            ids += engine.encode([prompt.content], params, **vars(prompt.options.over(chat)))
         except SpecdecError as error:
-            where = f"{args.prompts}, line {prompt.line}: " if prompt.line else ""
+            where = f"{place(args.prompts, prompt.line)}: " if prompt.line else ""
             raise SpecdecError(f"{where}{error}") from None
     return ids
 
@@ -70,15 +103,31 @@ def params_of(args: argparse.Namespace) -> SamplingParams:
     return SamplingParams(**{name: getattr(args, name) for name in names})
 
 
-def engine_of(args: argparse.Namespace, **options: Any) -> Engine:
+def engine_of(args: argparse.Namespace, requests: int | None = None) -> Engine:
+    _check(args)
     mesh = None
     if (args.cp, args.tp) != (1, 1):
-        ranks = whole_number("--cp × --tp", args.cp * args.tp, least=None, most=MAX_DEVICES)
+        ranks = whole_number("--cp × --tp", args.cp * args.tp, most=MAX_DEVICES)
         # A CPU can pose as several devices, unless JAX has started and it is too late to ask.
         with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", max(ranks, 1))
+            jax.config.update("jax_num_cpu_devices", ranks)
         mesh = make_mesh(cp=args.cp, tp=args.tp)
     names = ("dtype", "tree", "draft_tokens", "batch_size", "memory_budget", "cp_interleave")
-    options |= {name: getattr(args, name) for name in names}
+    options: dict[str, Any] = {name: getattr(args, name) for name in names}
     options |= {"chat": not args.no_chat, "greedy_only": args.temperature == 0}
+    if requests == 1:  # the cache is sized for a full batch, and takes time to fill with zeros
+        options["batch_size"] = 1
     return Engine.from_pretrained(args.target, args.drafter, mesh=mesh, **options)
+
+
+def _check(args: argparse.Namespace) -> None:
+    """What an engine would refuse only once it has its models."""
+    whole_number("--cp", args.cp)
+    whole_number("--tp", args.tp)
+    whole_number("batch_size", args.batch_size, most=MOST["batch_size"])
+    if args.draft_tokens is not None and args.drafter != "none":
+        whole_number("draft_tokens", args.draft_tokens, most=MOST["draft_tokens"])
+    if args.tree and args.drafter in ("none", "ngram"):
+        raise SpecdecError(f"a tree needs a drafter with logits, not {args.drafter}")
+    if not args.target or not args.drafter:
+        raise SpecdecError("--target and --drafter cannot be empty")

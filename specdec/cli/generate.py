@@ -7,10 +7,12 @@ import time
 from typing import Any
 
 from specdec.cli import flags, output
-from specdec.engine import Result
+from specdec.engine import Job, Result
 from specdec.engine.metrics import acceptance_length
+from specdec.engine.progress import with_bar
 from specdec.engine.result import sound
 from specdec.errors import SpecdecError
+from specdec.policy.params import independent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,32 +23,21 @@ def run(args: argparse.Namespace) -> int:
     prompts, params = flags.prompts_of(args), flags.params_of(args)
     if prompts is None:
         raise SpecdecError("give a PROMPT, or a file of them with --prompts")
-    if len(prompts) == 1:  # the cache is sized for a full batch, and takes time to fill with zeros
-        args.batch_size = min(args.batch_size, 1)
-    engine = flags.engine_of(args)
-    contents = flags.encoded(args, engine, prompts)
+    chat = flags.chat_of(args)
+    engine = flags.engine_of(args, requests=len(prompts))
+    ids = flags.encoded(args, engine, prompts, chat)
     output.introduce(engine, args.verbose)
 
     engine.warm_up(len(prompts))
-    start, streams = time.perf_counter(), args.prompt and engine.tokenizer and not args.json
-    if streams:
-        job = engine.submit(contents[0], params)
-        for piece in job:
-            print(piece, end="", flush=True)
-        print(flush=True)
-        results = [job.result()]
-    else:
-        results = engine.generate(contents, params)
+    start, results = time.perf_counter(), []
+    jobs = list(map(engine.submit, ids, independent(ids, params)))
+    # On a terminal the rows themselves show the progress.
+    bar = len(jobs) > 1 and not sys.stdout.isatty()
+    for job in with_bar(jobs, "Generating", len(jobs)) if bar else jobs:
+        _print(job, args, has_text=engine.tokenizer is not None)
+        sys.stdout.flush()
+        results.append(job.result())
     seconds = time.perf_counter() - start
-
-    for result in results:
-        if args.json:
-            print(json.dumps(_as_json(result, args.trace)))
-            continue
-        if not streams:
-            print(result.text if engine.tokenizer else result.token_ids, end="\n\n")
-        if args.trace:
-            output.print_trace(result)
 
     tokens = sum(len(result.token_ids) for result in results)
     accepted = acceptance_length(one for result in results for one in result.trace)
@@ -54,6 +45,22 @@ def run(args: argparse.Namespace) -> int:
     print(summary, file=sys.stderr if args.json else sys.stdout)
     sound(results)
     return 0
+
+
+def _print(job: Job, args: argparse.Namespace, has_text: bool) -> None:
+    """Waits for one request. A lone PROMPT's text is printed as it comes."""
+    if args.json:
+        print(json.dumps(_as_json(job.result(), args.trace)))
+        return
+    if args.prompt:
+        for piece in job:
+            print(output.harmless(piece), end="", flush=True)
+        print()
+    else:
+        result = job.result()
+        print(output.harmless(result.text) if has_text else result.token_ids, end="\n\n")
+    if args.trace:
+        output.print_trace(job.result())
 
 
 def _as_json(result: Result, trace: bool) -> dict[str, Any]:

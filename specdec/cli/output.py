@@ -1,5 +1,6 @@
 """What more than one command prints."""
 
+import re
 import sys
 from typing import Any
 
@@ -7,10 +8,21 @@ from tqdm import tqdm
 
 from specdec.engine import Engine, Result
 
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def harmless(text: str) -> str:
+    """With its control characters spelled out, but for tabs and newlines: a terminal obeys them."""
+    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def one_line(text: object) -> str:
+    return harmless(str(text)).replace("\n", "\\n")
+
 
 def remark(text: str) -> None:
     """To standard error, which leaves standard output to the results."""
-    tqdm.write(text, file=sys.stderr)  # above any progress bar
+    tqdm.write(harmless(text), file=sys.stderr)  # above any progress bar
     sys.stderr.flush()
 
 

@@ -13,7 +13,7 @@ from specdec.engine import loading
 from specdec.engine.events import Event, Events
 from specdec.engine.handoff import Handoff
 from specdec.engine.intake import Intake, Params, Prompt, as_batch
-from specdec.engine.keywords import spelled_out
+from specdec.engine.keywords import RequestKeywords, spelled_out
 from specdec.engine.loop import Loop
 from specdec.engine.options import OptionKeywords, Options
 from specdec.engine.programs import Weights
@@ -24,8 +24,9 @@ from specdec.engine.runner import Runner
 from specdec.engine.sizes import fits_again
 from specdec.errors import SpecdecError, whole_number
 from specdec.families.target import Target, TargetConfig
-from specdec.policy.params import SamplingKeywords, SamplingParams
+from specdec.policy.params import SamplingParams
 from specdec.round.start import check_models
+from specdec.text.chat import ChatKeywords, ChatOptions
 from specdec.text.tokenizer import Tokenizer
 
 _PROGRESS_FROM = 16
@@ -34,7 +35,14 @@ _SAME: Any = object()
 
 @dataclass(frozen=True, repr=False)
 class Job:
-    """A submitted request. Reading from it drives the engine, and so advances all the others."""
+    """A submitted request. Reading from it drives the engine, and so advances all the others.
+
+    >>> from specdec import NGram, testing
+    >>> engine = Engine(testing.tiny_target(), NGram(), batch_size=1, greedy_only=True)
+    >>> job = engine.submit([1, 2, 3], max_new_tokens=4)
+    >>> job.done, len(job.result().token_ids), job.done
+    (False, 4, True)
+    """
 
     _loop: Loop
     _request: Request
@@ -174,18 +182,21 @@ class Engine:
         ]
         return "\n".join(lines + self._runner.backends(self._loop.scheduler.tables))
 
-    def encode(self, prompts: Sequence[Prompt], params: Params = None) -> list[list[int]]:
+    @spelled_out(ChatOptions)
+    def encode(
+        self, prompts: Sequence[Prompt], params: Params = None, **chat: Unpack[ChatKeywords]
+    ) -> list[list[int]]:
         """The token ids that `generate` would run, after all its checks. Compiles nothing."""
-        return self._intake.encode(as_batch(prompts), params)
+        return self._intake.encode(as_batch(prompts), params, chat)
 
-    @spelled_out(SamplingParams)
+    @spelled_out(SamplingParams, ChatOptions)
     def generate(
         self,
         prompts: str | Sequence[Prompt],
         params: Params = None,
         *,
         progress: bool | None = None,
-        **settings: Unpack[SamplingKeywords],
+        **settings: Unpack[RequestKeywords],
     ) -> list[Result]:
         """Runs prompts to their ends, and returns their results in order.
 
@@ -193,7 +204,8 @@ class Engine:
             params: For all the prompts, or one each. Repeats of a prompt under one `params` are
                 independent samples, even with a seed.
             progress: Shows a bar in a terminal or a notebook. By default a long batch does.
-            **settings: Fields of `SamplingParams`, which override `params`.
+            **settings: Fields of `SamplingParams`, which override `params`, and how a chat is
+                rendered: see docs/prompts.md.
         """
         requests = self._intake.requests(as_batch(prompts), params, settings)
         jobs = [self._start(request) for request in requests]
@@ -205,22 +217,22 @@ class Engine:
             for job in jobs:
                 job.cancel()
 
-    @spelled_out(SamplingParams)
+    @spelled_out(SamplingParams, ChatOptions)
     def submit(
         self,
         prompt: Prompt,
         params: SamplingParams | None = None,
-        **settings: Unpack[SamplingKeywords],
+        **settings: Unpack[RequestKeywords],
     ) -> Job:
         """Queues one request, which joins the batch as soon as there is room."""
         return self._start(*self._intake.requests([prompt], params, settings))
 
-    @spelled_out(SamplingParams)
+    @spelled_out(SamplingParams, ChatOptions)
     def stream(
         self,
         prompt: Prompt,
         params: SamplingParams | None = None,
-        **settings: Unpack[SamplingKeywords],
+        **settings: Unpack[RequestKeywords],
     ) -> Iterator[str]:
         """Yields one prompt's text as it comes. Leaving early cancels the request."""
         if self.tokenizer is None:
@@ -241,12 +253,12 @@ class Engine:
         events = [Event(kind, Job(self._loop, job), ids) for kind, job, ids in self._loop.step()]
         return Events(events, len(self._loop.unfinished))
 
-    @spelled_out(SamplingParams)
+    @spelled_out(SamplingParams, ChatOptions)
     def prefill(
         self,
         prompt: Prompt,
         params: SamplingParams | None = None,
-        **settings: Unpack[SamplingKeywords],
+        **settings: Unpack[RequestKeywords],
     ) -> Handoff:
         """Processes a prompt and draws its first token, for another engine to decode from."""
         if isinstance(prompt, Handoff):

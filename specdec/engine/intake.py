@@ -15,11 +15,14 @@ from specdec.errors import SpecdecError
 from specdec.families.target import TargetConfig
 from specdec.policy.params import SamplingParams, independent
 from specdec.policy.settings import Settings, checked_ids
-from specdec.text.tokenizer import Messages, Tokenizer
+from specdec.text.chat import ChatOptions, Messages
+from specdec.text.tokenizer import Tokenizer
 
 type Prompt = str | Messages | Sequence[int] | Handoff
 """Text, a chat, token ids, or a prompt that another engine has prefilled."""
 type Params = SamplingParams | Sequence[SamplingParams] | None
+
+_CHAT_KEYWORDS = {field.name for field in dataclasses.fields(ChatOptions)}
 
 
 def as_batch(prompts: Any) -> Sequence[Prompt]:
@@ -36,11 +39,13 @@ class Intake:
         self._config = _with_eos(runner.weights.models[0].config, tokenizer)
         self._seeds = random.Random(runner.options.seed)
 
-    def encode(self, prompts: Sequence[Prompt], params: Params) -> list[list[int]]:
+    def encode(
+        self, prompts: Sequence[Prompt], params: Params, settings: Mapping[str, Any]
+    ) -> list[list[int]]:
         """Makes every check, and uses up no seed."""
         state = self._seeds.getstate()
         try:
-            return [request.tokens for request in self.requests(prompts, params, {})]
+            return [request.tokens for request in self.requests(prompts, params, settings)]
         finally:
             self._seeds.setstate(state)
 
@@ -59,10 +64,13 @@ class Intake:
             raise SpecdecError("a hand-off carries its own settings: give them to `prefill`")
         if isinstance(params, Sequence) and len(params) != len(prompts):
             raise SpecdecError(f"got {len(prompts)} prompts but {len(params)} params")
+        chat = ChatOptions(**{name: x for name, x in settings.items() if name in _CHAT_KEYWORDS})
+        chat = chat.over(ChatOptions(chat=None if self._runner.options.chat else False))
+        settings = {name: x for name, x in settings.items() if name not in _CHAT_KEYWORDS}
         ids, requests = [], []
         for index, prompt in enumerate(prompts):
             with _naming(index, len(prompts)):
-                ids.append(self._encode(prompt))
+                ids.append(self._encode(prompt, chat))
         if isinstance(params, Sequence):
             each = [dataclasses.replace(one, **settings) for one in params]
         else:
@@ -73,7 +81,7 @@ class Intake:
                 requests.append(self._request(ids[index], each[index], handoff, prefill_only))
         return requests
 
-    def _encode(self, prompt: Any) -> list[int]:
+    def _encode(self, prompt: Any, chat: ChatOptions) -> list[int]:
         if isinstance(prompt, Handoff):
             self._check(prompt)
             prompt = prompt.prompt_token_ids
@@ -84,7 +92,7 @@ class Intake:
         if isinstance(prompt, str) or isinstance(prompt[0], Mapping):
             if self._tokenizer is None:
                 raise SpecdecError(f"prompts must be token ids, as {self.no_tokenizer}")
-            prompt = self._tokenizer.encode(prompt, chat=self._runner.options.chat)
+            prompt = self._tokenizer.encode(prompt, **vars(chat))
         return checked_ids("the prompt", prompt, self._config.vocab_size)
 
     def _check(self, handoff: Handoff) -> None:

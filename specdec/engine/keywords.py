@@ -7,6 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from specdec.errors import SpecdecError
+from specdec.policy.params import SamplingKeywords
+from specdec.text.chat import ChatKeywords
+
+
+class RequestKeywords(SamplingKeywords, ChatKeywords, total=False):
+    """`SamplingParams` and `ChatOptions`, for editors."""
 
 
 def spelled_out[**A, R](*kinds: Any) -> Callable[[Callable[A, R]], Callable[A, R]]:
@@ -23,7 +29,7 @@ def spelled_out[**A, R](*kinds: Any) -> Callable[[Callable[A, R]], Callable[A, R
             for kind in kinds
             for field in dataclasses.fields(kind)
         ]
-        names = [parameter.name for parameter in own[1:] + shared]
+        names = [one.name for one in own + shared if one.name not in ("self", "cls")]
 
         @functools.wraps(method)
         def checked(*args: A.args, **keywords: A.kwargs) -> R:

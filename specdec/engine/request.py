@@ -10,7 +10,8 @@ from specdec.engine.result import FinishReason, Result
 from specdec.policy.params import SamplingParams
 from specdec.policy.settings import Settings
 from specdec.round.state import Status
-from specdec.text.tokenizer import TextStream, Tokenizer
+from specdec.text.stream import TextStream
+from specdec.text.tokenizer import Tokenizer
 
 _REASONS: dict[int, FinishReason] = {
     Status.STOP: "stop",
@@ -51,7 +52,8 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length, self.max_length = len(self.tokens), int(self.settings.max_length)
-        self._stream = TextStream(self.tokenizer, self.params.stop) if self.tokenizer else None
+        ends = self.params.stop, self.params.min_new_tokens
+        self._stream = TextStream(self.tokenizer, self.tokens, *ends) if self.tokenizer else None
 
     @property
     def length(self) -> int:
@@ -72,7 +74,6 @@ class Request:
         if self._stream is None or not self.params.stop:
             self.output += tokens
         else:
-            # One at a time, so that the cut does not depend on where rounds end.
             for token in tokens:
                 self.output.append(token)
                 self._stream.update(self.output)

@@ -9,7 +9,8 @@ from typing import Literal
 from specdec.engine.log import Log
 from specdec.engine.metrics import Round, acceptance_length
 from specdec.errors import SpecdecError
-from specdec.text.tokenizer import TextStream, Tokenizer
+from specdec.text.stream import TextStream
+from specdec.text.tokenizer import Tokenizer
 
 type FinishReason = Literal["stop", "length", "cancelled", "error"]
 
@@ -22,10 +23,16 @@ class Result:
 
     Attributes:
         token_ids: The new tokens, EOS included.
-        text: Empty if the model has no tokenizer.
+        text: What those tokens add to the prompt's text. Empty if the model has no tokenizer.
         logprobs: Of each new token under the target, before penalties, temperature and cut-offs.
         cached_tokens: Prompt tokens that the prefix cache supplied.
         error: The cause, if `finish_reason` is "error".
+
+    >>> from specdec import Engine, NGram, testing
+    >>> engine = Engine(testing.tiny_target(), NGram(), batch_size=1, greedy_only=True)
+    >>> (result,) = engine.generate([[1, 2, 3]], max_new_tokens=4)
+    >>> result.prompt_token_ids, len(result.logprobs), result.origins[0]
+    ([1, 2, 3], 4, 'first')
     """
 
     token_ids: list[int]
@@ -61,7 +68,7 @@ class Result:
         def span(origin: str, text: str) -> str:
             return f'<span style="background:{_COLOURS[origin]}">{html.escape(text)}</span>'
 
-        stream = TextStream(self._tokenizer) if self._tokenizer else None
+        stream = TextStream(self._tokenizer, self.prompt_token_ids) if self._tokenizer else None
         spans, start, shown = [], 0, 0
         for origin, run in groupby(self.origins):
             end = start + len(list(run))

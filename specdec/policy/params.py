@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import TypedDict
 
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, whole_number
 
+MAX_STOPS, MAX_STOP_CHARACTERS = 256, 1 << 16
 _HUGE = 1e20
 """Times any count or logit, it is still finite in float32."""
 
@@ -21,7 +22,7 @@ class SamplingParams:
 
     Attributes:
         max_new_tokens: The cap on the output, which also ends at the model's context limit.
-        min_new_tokens: Stop ids are suppressed until this many tokens are out.
+        min_new_tokens: Neither a stop id nor a stop string ends the output within this many tokens.
         temperature: 0 is greedy.
         top_k: Keeps the k likeliest tokens and their ties. None, 0 and -1 keep all.
         top_p: Keeps the fewest likeliest tokens whose probability reaches this.
@@ -29,7 +30,8 @@ class SamplingParams:
             tokens in the prompt or the output.
         frequency_penalty: Is subtracted from a token's logit for each time it was output.
         seed: With the prompt, decides every random draw. None takes one from the engine.
-        stop: Strings that end the output. They are left out of its text.
+        stop: Strings that end the output. They are left out of its text. At most 256, of 65,536
+            characters each.
         stop_token_ids: Ids that end the output, besides the model's EOS ids.
         ignore_eos: The model's EOS ids do not end the output.
 
@@ -86,7 +88,10 @@ class SamplingParams:
         for name, kind, holds, wanted in rules:
             value = getattr(self, name)
             if not (isinstance(value, kind) and holds(value)):
-                raise SpecdecError(f"{name} must be {wanted}, got {value!r}")
+                raise SpecdecError(f"{name} must be {wanted}, got {value!r:.80}")
+        whole_number("the number of stop strings", len(self.stop), 0, MAX_STOPS)
+        for stop in self.stop:
+            whole_number("a stop string's length", len(stop), most=MAX_STOP_CHARACTERS)
         object.__setattr__(self, "stop", tuple(self.stop))
         object.__setattr__(self, "stop_token_ids", tuple(map(int, self.stop_token_ids)))
 

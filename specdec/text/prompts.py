@@ -1,34 +1,23 @@
-"""The one reader of prompt and training files.
+"""The one reader of prompt and training files: what a row means. See docs/prompts.md."""
 
-A file is JSON Lines, or a JSON array of the same rows, in UTF-8, UTF-16 or UTF-32. A row is an
-object with one of the keys in `FORMS`; if it has several, the first of those counts.
-"""
-
-import codecs
-import json
 import os
-import re
+import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import compress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from specdec.errors import SpecdecError
+from specdec.text.chat import Chat, ChatOptions, as_chat
+from specdec.text.files import place, read_records
+from specdec.text.masks import read_ids
+from specdec.text.values import checked_text, unpacked
 
-MAX_FILE_BYTES = 1 << 30
-MAX_ROW_CHARACTERS = 1 << 24
-MAX_NESTING = 32
-FORMS = ("token_ids", "input_ids", "messages", "conversations", "turns", "prompt", "text")
-
-type Messages = list[dict[str, Any]]
-
-_ROLES = {"human": "user"} | dict.fromkeys(
-    ("gpt", "chatgpt", "bot", "bing", "bard", "model"), "assistant"
-)
-_TEMPLATE_KEYS = ("tool_calls", "tool_call_id", "name", "reasoning_content")
-_UNLABELLED = -100
-_GAP = re.compile(r"[\s,]*")
+_IDS = ("token_ids", "input_ids")
+_CHATS = ("messages", "conversations")
+FORMS = (*_IDS, *_CHATS, "turns", "prompt", "text", "instruction", "conversation")
+"""A row has one of these keys. If it has several, the first counts."""
+_ANSWERS = ("completion", "response", "output")
 
 
 @dataclass(frozen=True)
@@ -38,15 +27,19 @@ class Prompt:
     Attributes:
         content: A user's words, a chat, or token ids.
         line: Where the row starts, from 1.
-        verbatim: `content` is a document or an already rendered chat, not a user's words.
+        options: What the row itself says about rendering it.
+        verbatim: `content` is a document to learn, not a user's words.
         mask: For token ids, which of them training should predict.
+        answer: The turns that follow `content`, if the row holds them apart.
     """
 
-    content: str | Messages | list[int]
+    content: str | Chat | list[int]
     category: str | None = None
     line: int = 0
+    options: ChatOptions = field(default_factory=ChatOptions)
     verbatim: bool = False
     mask: list[bool] | None = None
+    answer: Chat | None = None
 
 
 @dataclass(frozen=True)
@@ -58,178 +51,102 @@ class BadRow:
 def read_prompts(path: str | os.PathLike[str]) -> list[Prompt]:
     """Every row of a prompt file. Raises `SpecdecError`, with line and cause, at a bad one."""
     prompts = []
-    for row in read_rows(path):
+    for row in read_rows(path, training=False):
         if isinstance(row, BadRow):
-            raise SpecdecError(f"{path}, line {row.line}: {row.reason}")
-        if row.verbatim:
-            raise SpecdecError(
-                f"{path}, line {row.line}: plain text is for training;"
-                ' write each prompt as a line like {"prompt": "..."}'
-            )
+            raise SpecdecError(f"{place(path, row.line)}: {row.reason}")
         prompts.append(row)
     if not prompts:
         raise SpecdecError(f"{path} holds no prompts")
     return prompts
 
 
-def read_rows(path: str | os.PathLike[str]) -> Iterator[Prompt | BadRow]:
-    """Every row, good or bad. A `.txt` or `.md` file that is not JSON is one verbatim row."""
-    text = _read_text(Path(path).expanduser())
-    if Path(path).suffix.lower() in (".txt", ".md") and not re.match(r"\s*(\[\s*)?\{", text):
-        if text.strip():
-            yield Prompt(text, line=1, verbatim=True)
-        return
-    spans_lines = re.match(r"\s*(\[\s*[{\]]|[{[][ \t]*\n)", text)
-    for line, source in _values(text, path) if spans_lines else enumerate(text.split("\n"), 1):
-        # Joining files that each had a byte order mark leaves marks at the start of lines.
-        if source := source.strip("\ufeff \t\x1a"):
-            try:
-                yield _row(_parse(source), line)
-            except SpecdecError as error:
-                yield BadRow(line, str(error))
-
-
-def _read_text(path: Path) -> str:
-    too_large = f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB"
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise SpecdecError(too_large)
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to ask for
-    except OSError as error:
-        raise SpecdecError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise SpecdecError(too_large)
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = codecs.decode(data[: error.start], encoding, "replace").count("\n") + 1
-        raise SpecdecError(
-            f"{path}, line {line}: not valid {error.encoding.upper()}; save the file as UTF-8"
-        ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _values(text: str, path: object) -> Iterator[tuple[int, str]]:
-    """The line and source of each row of an array, or of a run of indented objects."""
-    start, end = len(text) - len(text.lstrip()), len(text.rstrip())
-    if text[start] == "[":
-        if text[end - 1] != "]":
-            line = text.count("\n", 0, end) + 1
-            raise SpecdecError(f"{path}, line {line}: the JSON array has no closing ]")
-        start, end = start + 1, end - 1
-    decoder, line, counted = json.JSONDecoder(strict=False), 1, 0
-    while (gap := _GAP.match(text, start)) and gap.end() < end:
-        line, counted = line + text.count("\n", counted, gap.end()), gap.end()
+def read_rows(
+    path: str | os.PathLike[str], *, training: bool = True, answers: bool = True
+) -> Iterator[Prompt | BadRow]:
+    """Every row, good or bad. Only `training` has documents and masks, and may want `answers`."""
+    for line, value in read_records(Path(path).expanduser(), FORMS, documents=training):
         try:
-            start = decoder.raw_decode(text, counted)[1]
-        except (ValueError, RecursionError) as error:
-            where = getattr(error, "lineno", line)
-            raise SpecdecError(f"{path}, line {where}: {_cause(error)}") from None
-        yield line, text[counted:start]
+            yield _row(_fields(value()), line, training, training and answers)
+        except SpecdecError as error:
+            yield BadRow(line, str(error))
 
 
-def _parse(source: str) -> Any:
-    if len(source) > MAX_ROW_CHARACTERS:
-        raise SpecdecError(f"the row is longer than the limit of {MAX_ROW_CHARACTERS} characters")
-    try:
-        value = json.loads(source.removesuffix(","), strict=False)
-    except (ValueError, RecursionError) as error:
-        raise SpecdecError(_cause(error)) from None
-    level = [value]
-    for _ in range(MAX_NESTING):
-        inner = (x.values() if isinstance(x, dict) else x for x in level)
-        parts = (part for x in inner if not isinstance(x, str | int | float | None) for part in x)
-        if not (level := [part for part in parts if isinstance(part, dict | list)]):
-            return value
-    raise SpecdecError(_cause(RecursionError()))
+def _words(value: Any, what: str) -> str:
+    if not checked_text(value, what).strip():
+        raise SpecdecError(f"{what} is empty")
+    return value
 
 
-def _cause(error: Exception) -> str:
-    if isinstance(error, RecursionError):
-        return f"nested deeper than the limit of {MAX_NESTING} levels"
-    if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-    return "not valid JSON (a number is too long)"
+def _fields(value: Any) -> dict[str, Any]:
+    match value:
+        case dict():
+            return {key: x for key, x in value.items() if x is not None}
+        case str():
+            return {"prompt": value}
+        case [dict(), *_]:
+            return {"messages": value}
+        case [int(), *_]:
+            return {"token_ids": value}
+    raise SpecdecError('a row must be text, a chat, ids or an object, such as {"prompt": "..."}')
 
 
-def _row(fields: Any, line: int) -> Prompt:
-    if not isinstance(fields, dict):
-        raise SpecdecError('a row must be an object, such as {"prompt": "..."}')
-    form = next((form for form in FORMS if fields.get(form) is not None), None)
+def _row(fields: dict[str, Any], line: int, training: bool, answers: bool) -> Prompt:
+    form = next((form for form in FORMS if form in fields), None)
     if form is None:
         raise SpecdecError(f"the row has none of the keys {', '.join(FORMS)}")
+    if form == "text" and "instruction" in fields and not training:
+        form = "instruction"  # Alpaca's text holds the answer too
+    category = unicodedata.normalize("NFC", str(fields.get("category", ""))).strip() or None
+    if form in _IDS:
+        ids, mask = read_ids(fields, form, masked=training)
+        return Prompt(ids, category, line, mask=mask)
+    if form == "text" and training:
+        return Prompt(_words(fields[form], form), category, line, verbatim=True)
+    content = _content(fields, form)
+    answered = form != "prompt" and isinstance(content, list) and content[-1]["role"] == "assistant"
+    answer = _answer(fields) if answers and not answered else None
+    return Prompt(content, category, line, _options(fields), answer=answer)
+
+
+def _content(fields: dict[str, Any], form: str) -> str | Chat:
     value = fields[form]
-    category = None if fields.get("category") is None else str(fields["category"])
-    if form in ("token_ids", "input_ids"):
-        ids = _ids(value, form)
-        mask = _mask(fields, len(ids))
-        real = _flags(fields, "attention_mask", len(ids)) or [True] * len(ids)
-        ids = _ids(list(compress(ids, real)), f"{form}, less its padding,")
-        return Prompt(ids, category, line, mask=mask and list(compress(mask, real)))
-    if form in ("messages", "conversations") or (form == "prompt" and isinstance(value, list)):
-        return Prompt(_chat(value, form), category, line)
+    if form in (*_CHATS, "conversation") or (form == "prompt" and isinstance(value, list)):
+        chat = as_chat(unpacked(value, form), form)
+        if not any(message["role"] == "user" for message in chat):
+            raise SpecdecError("the chat has no user message" if chat else "the chat is empty")
+        return chat
     if form == "turns":
-        if not (isinstance(value, list) and value):
+        if not (isinstance(value := unpacked(value, form), list) and value):
             raise SpecdecError("turns must be a list of at least one text")
         value = value[0]
-    if not _text(value, form).strip():
-        raise SpecdecError(f"{form} is empty")
-    return Prompt(value, category, line, verbatim=form == "text")
+    return _alpaca(fields) if form == "instruction" else _words(value, form)
 
 
-def _text(value: Any, what: str) -> str:
-    if not isinstance(value, str):
-        raise SpecdecError(f"{what} must be text, got {json.dumps(value):.40}")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise SpecdecError(f"{what} holds half of a surrogate pair") from None
-    return value
+def _alpaca(fields: dict[str, Any]) -> str | Chat:
+    """An instruction and its matter, after any earlier pairs of question and answer."""
+    keys = ("instruction", "input", "context")
+    parts = (checked_text(fields.get(key, ""), key) for key in keys)
+    words = _words("\n\n".join(filter(str.strip, parts)), "instruction")
+    if not (history := unpacked(fields.get("history"), "history")):
+        return words
+    if not (isinstance(history, list) and all(type(x) is list and len(x) == 2 for x in history)):
+        raise SpecdecError("history must be a list of pairs of a question and its answer")
+    texts = enumerate([*(text for pair in history for text in pair), words])
+    return as_chat([{"role": "assistant" if n % 2 else "user", "content": x} for n, x in texts])
 
 
-def _ids(value: Any, what: str) -> list[int]:
-    if not (isinstance(value, list) and value):
-        raise SpecdecError(f"{what} must be a list of at least one id")
-    for token in value:
-        if type(token) is not int or not 0 <= token < 2**31:
-            raise SpecdecError(f"{what} must hold whole numbers from 0, got {token!r:.40}")
-    return value
-
-
-def _mask(fields: dict[str, Any], length: int) -> list[bool] | None:
-    """`loss_mask`, or else transformers' `labels`. Other kinds of label are an extra key."""
-    labels = fields.get("labels")
-    if fields.get("loss_mask") is None and isinstance(labels, list) and len(labels) == length:
-        return [label != _UNLABELLED for label in labels]
-    return _flags(fields, "loss_mask", length)
-
-
-def _flags(fields: dict[str, Any], key: str, length: int) -> list[bool] | None:
-    flags = fields.get(key)
-    if flags is None:
+def _answer(fields: dict[str, Any]) -> Chat | None:
+    key = next((key for key in _ANSWERS if fields.get(key) not in (None, "", [])), None)
+    if key is None:
         return None
-    if not (isinstance(flags, list) and len(flags) == length and all(x in (0, 1) for x in flags)):
-        raise SpecdecError(f"{key} must hold a 0 or 1 for each of the {length} ids")
-    return [bool(x) for x in flags]
+    if isinstance(value := fields[key], list | dict):
+        return as_chat(value if isinstance(value, list) else [value], key)
+    return [{"role": "assistant", "content": checked_text(value, key)}]
 
 
-def _chat(value: Any, what: str) -> Messages:
-    if not (isinstance(value, list) and all(isinstance(message, dict) for message in value)):
-        raise SpecdecError(f"{what} must be a list of objects with a role and a content")
-    chat = []
-    for number, message in enumerate(value, 1):
-        role = _text(message.get("role", message.get("from")), f"the role of message {number}")
-        content = message.get("content", message.get("value"))
-        extras = {key: message[key] for key in _TEMPLATE_KEYS if message.get(key)}
-        if content is None and "tool_calls" in extras:
-            content = ""
-        if isinstance(content, list):  # the OpenAI API's parts
-            parts = (part.get("text") if isinstance(part, dict) else part for part in content)
-            content = "".join(_text(part, f"each part of message {number}") for part in parts)
-        role, content = role.strip().lower(), _text(content, f"the content of message {number}")
-        chat.append({"role": _ROLES.get(role, role), "content": content} | extras)
-    if not any(message["role"] == "user" for message in chat):
-        raise SpecdecError("the chat has no user message" if chat else "the chat is empty")
-    return chat
+def _options(fields: dict[str, Any]) -> ChatOptions:
+    packed = ("tools", "chat_template_kwargs", "continue_final_message")
+    return ChatOptions(
+        system=fields.get("system") or fields.get("system_prompt") or None,
+        **{key: unpacked(fields.get(key), key) for key in packed},
+    )

@@ -13,9 +13,10 @@ import numpy as np
 from specdec.engine import Engine
 from specdec.errors import SpecdecError
 from specdec.policy.params import SamplingParams
+from specdec.text.stream import TextStream
+from specdec.text.template import HOLE
 from specdec.text.tokenizer import Tokenizer
 from specdec.train import openers
-from specdec.train.rows import render
 
 _SHARES = {
     "unprompted": 0.13,
@@ -27,7 +28,6 @@ _SHARES = {
     "reading": 0.14,
     "lookup": 0.09,
 }
-_HOLE = "\ue000"
 
 type Later = Callable[[], str]
 """Text that the engine may still be writing."""
@@ -58,9 +58,10 @@ class _Writer:
         self.engine, self.tokenizer, self.rng = engine, tokenizer, rng
         self.entries: list[Later] = []
         self.turn = None
-        if tokenizer.inner.chat_template:
-            rendered = render(tokenizer, [{"role": "user", "content": _HOLE}])
-            self.turn = rendered.partition(_HOLE)[0]
+        if tokenizer.is_turn(HOLE, tokenizer.defaults):
+            chat = [{"role": "user", "content": HOLE}]
+            rendered = tokenizer.template.render(chat, tokenizer.defaults, "closed")
+            self.turn = rendered.partition(HOLE)[0]
 
     def prompt(self, kind: str) -> Later:
         match kind:
@@ -94,7 +95,7 @@ class _Writer:
         """`opening` and what the target goes on with, up to its last full sentence."""
         templated = as_user and self.turn is not None
         text = f"{self.turn}{opening}" if templated else opening
-        ids = self.tokenizer.inner.encode(text, add_special_tokens=not templated)
+        ids = self.tokenizer.ids(text, add_special_tokens=not templated)
         seed = int(self.rng.integers(2**62))
         params = SamplingParams(max_new_tokens=tokens, temperature=0.8, seed=seed)
         job = self.engine.submit(ids, params)
@@ -102,9 +103,9 @@ class _Writer:
         @cache
         def written() -> str:
             result = job.result()
-            # With the prompt's last token, so that a leading space survives.
-            last = self.tokenizer.decode(ids[-1:])
-            text = opening + self.tokenizer.decode(ids[-1:] + result.token_ids)[len(last) :]
+            stream = TextStream(self.tokenizer, ids)
+            stream.update(result.token_ids, final=True)
+            text = opening + stream.text
             whole = result.finish_reason == "length" and re.match(r".*[.?!]", text, re.DOTALL)
             return (whole[0] if whole else text).strip() or "Hello."
 

@@ -8,13 +8,19 @@ import sys
 
 import pytest
 
+from specdec import Engine
 from specdec.checkpoints import save_target
 from specdec.cli import main
+from specdec.cli.output import harmless
+from specdec.engine import loading
+from specdec.engine.loop import Loop
 from specdec.testing import tiny_target
+from specdec.text.tokenizer import Tokenizer
 from tests.helpers import byte_tokenizer, greedy, prompts_of
 
 TARGET = tiny_target(vocab_size=259, layers=1)
 TEMPLATE = "<s>{% for m in messages %}{{ m.content }}<end>{% endfor %}"
+TEMPLATE += "{{ tools[0].name if tools }}{{ mood }}{{ tone }}"
 (LONG,) = prompts_of(70)
 
 
@@ -47,6 +53,7 @@ def test_json_has_one_object_a_prompt_in_order_for_every_row_form(run):
         {"prompt": "hi"},
         {"messages": [{"role": "user", "content": "hi"}]},
         {"conversations": [{"from": "human", "value": "hi"}]},
+        {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "old"}]},
         {"turns": ["hi", "ignored"]},
         {"token_ids": LONG},
         {"token_ids": LONG},
@@ -54,9 +61,9 @@ def test_json_has_one_object_a_prompt_in_order_for_every_row_form(run):
     code, out, err = run("generate", "--json", "--trace", rows=rows)
     results = [json.loads(line) for line in out.splitlines()]
     chat = byte_tokenizer().encode("hi<end>")
-    expected = 4 * [greedy(TARGET, chat, 12)] + 2 * [greedy(TARGET, LONG, 12)]
+    expected = 5 * [greedy(TARGET, chat, 12)] + 2 * [greedy(TARGET, LONG, 12)]
     assert (code, [result["token_ids"] for result in results]) == (0, expected)
-    assert [result["cached_tokens"] for result in results] == [0] * 5 + [64]
+    assert [result["cached_tokens"] for result in results] == [0] * 6 + [64]
     assert "drafter: ngram (auto" in err
     for result in results:
         assert result["finish_reason"] == "length"
@@ -78,7 +85,7 @@ def test_one_prompt_is_streamed_and_then_measured(run):
     code, out, _ = run("generate", "hi")
     (expected,) = map(json.loads, run("generate", "hi", "--json")[1].splitlines())
     assert code == 0
-    assert out.startswith(expected["text"] + "\n12 tokens, acceptance length")
+    assert out.startswith(harmless(expected["text"]) + "\n12 tokens, acceptance length")
     assert out.endswith("tokens/s\n")
 
 
@@ -92,18 +99,11 @@ def test_a_seed_decides_sampled_output(run):
     ("flags", "rows", "cause"),
     [
         ([], None, "give a PROMPT"),
-        ([""], None, "the prompt is empty"),
         (["hi"], [{"prompt": "hi"}], "not both"),
-        (["hi", "--temperature", "-1"], None, "temperature"),
-        (["hi", "--top-k", "many"], None, "--top-k"),
-        (["hi", "--draft-tokens", "0"], None, "draft_tokens"),
         (["hi", "--drafter", "mtp"], None, "MTP"),
         (["hi", "--drafter", "./nowhere"], None, "nowhere"),
         (["hi", "--tree", "2", "4"], None, "a tree needs"),
         (["hi", "--memory-budget", str(10**15)], None, "out of memory"),
-        (["hi", "--cp", "0"], None, "at least 1"),
-        (["hi", "--cp", "2", "--cp-interleave", "5"], None, "interleave"),
-        (["--prompts", "./nowhere.jsonl"], None, "nowhere.jsonl"),
         ([], [{"prompt": "hi"}, {"token_ids": [259]}], "line 2: .*token id 259"),
         ([], [{"token_ids": [1] * 256}], "too long"),
         ([], [{"prompt": "hi"}, {"question": "hi"}], "line 2"),
@@ -114,6 +114,88 @@ def test_bad_input_exits_with_one_message_that_names_the_cause(run, flags, rows,
     assert code
     assert (out, len(err.splitlines())) == ("", 1)
     assert re.search(cause, err)
+
+
+@pytest.mark.parametrize("command", ["generate", "bench"])
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("hi --draft-tokens 100000", "draft_tokens can be at most"),
+        ("hi --draft-tokens 0", "draft_tokens"),
+        ("hi --tree 1000 100000", "width can be at most"),
+        ("hi --tree 2 4 --drafter ngram", "a tree needs"),
+        ("hi --batch-size 400000", "batch_size can be at most"),
+        ("hi --cp 100000", "--tp can be at most"),
+        ("hi --cp -2 --tp -2", "--cp must be"),
+        ("hi --cp 2 --cp-interleave 5", "interleave"),
+        ("hi --memory-budget -1", "memory_budget"),
+        ("hi --max-new-tokens 0", "max_new_tokens"),
+        ("hi --temperature nan", "temperature"),
+        ("hi --top-k many", "--top-k"),
+        ("hi --stop=", "stop must be"),
+        ("hi --target=", "cannot be empty"),
+        ("hi --tools nowhere.json", "nowhere.json"),
+        ("hi --chat-template-kwargs enable_thinking=false", "kwargs: not valid JSON"),
+        ("hi --no-chat --system a", "--no-chat"),
+        ("", "the prompt is empty"),
+        ("\udcff", "not valid Unicode"),
+        ("--prompts \x1b[2J\n.jsonl", r"read \\x1b\[2J\\n\.jsonl"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_anything_is_loaded(run, monkeypatch, command, flags, cause):
+    monkeypatch.delattr(loading, "checkpoints")
+    code, out, err = run(command, *flags.split(" "))
+    assert (bool(code), out, len(err.splitlines())) == (True, "", 1)
+    assert re.search(cause, err)
+
+
+def test_rows_are_printed_in_order_as_they_finish(run, monkeypatch):
+    rows = [{"token_ids": [token]} for token in range(6)]
+    whole, step = run("generate", "--json", rows=rows)[1].splitlines(), Loop.step
+
+    def interrupted(loop):
+        if len(loop.unfinished) <= 2:
+            raise KeyboardInterrupt
+        return step(loop)
+
+    monkeypatch.setattr(Loop, "step", interrupted)
+    code, out, _ = run("generate", "--json", rows=rows)
+    assert (code, out.splitlines()) == (130, whole[:4])
+
+
+@pytest.mark.parametrize("command", ["generate", "bench"])
+def test_flags_reach_the_template_unless_a_row_has_its_own(run, monkeypatch, tmp_path, command):
+    prompts, encode = [], Engine.encode
+
+    def noted(*args, **keywords):
+        prompts.extend(map(byte_tokenizer().decode, ids := encode(*args, **keywords)))
+        return ids
+
+    def leave(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Engine, "encode", noted)
+    monkeypatch.setattr(Engine, "warm_up", leave)
+    (tmp_path / "tools.json").write_text('[{"name": "f"}]')
+    flags = "--system", "S", "--tools", str(tmp_path / "tools.json"), "--continue-final-message"
+    flags += "--chat-template-kwargs", '{"mood": 1, "tone": 2}'
+    own = {"system": "T", "tools": [{"name": "g"}], "chat_template_kwargs": {"mood": 3}}
+    begun = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "We"}]
+    run(command, *flags, rows=["hi", {"prompt": "hi"} | own, begun])
+    assert prompts[:3] == ["<s>S<end>hi<end>f12", "<s>T<end>hi<end>g32", "<s>S<end>hi<end>We"]
+    if command == "bench":
+        run(command, *flags)
+        assert re.fullmatch("<s>S<end>Translate.*<end>f12", prompts[-1])
+
+
+def test_no_escape_sequence_reaches_the_terminal(run, monkeypatch):
+    sequence, shown = "\x1b]0;x\x07\x9b\r", r"\x1b]0;x\x07\x9b\r"
+    monkeypatch.setattr(Tokenizer, "decode", lambda _, ids: sequence * len(ids))
+    rows = [{"prompt": "hi", "category": f"a{sequence}b"}]
+    for _, out, _ in (run("generate", "hi"), run("generate", rows=rows), run("bench", rows=rows)):
+        assert shown in out
+        assert not set(out) & set("\x1b\x07\x9b\r")
+    assert json.loads(run("generate", "hi", "--json")[1])["text"] == sequence * 12
 
 
 def test_bench_compares_with_plain_decoding(run):

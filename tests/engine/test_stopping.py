@@ -114,6 +114,29 @@ def test_a_stop_string_cuts_text_ids_and_logprobs_as_plain_decoding_does(answer,
     assert sum(one.added for one in result.trace) == first + 1
 
 
+def test_the_minimum_length_holds_back_stop_strings(answer):
+    engine = speculating(5, tokenizer=Numbers())
+    params = [SamplingParams(stop="><", min_new_tokens=least) for least in (0, 7)]
+    early, late = engine.generate([PROMPT, PROMPT], params)
+    assert (early.token_ids, late.token_ids) == (answer[:2], answer[:8])
+    assert (late.text, late.finish_reason) == (Numbers().decode(answer[:7])[:-1], "stop")
+
+
+class Words(Numbers):
+    def decode(self, ids):
+        """As SentencePiece does, it drops the first word's space."""
+        return " ".join(map(str, ids))
+
+
+def test_the_first_word_keeps_its_space_in_text_stream_and_stop(answer):
+    engine = speculating(5, tokenizer=Words())
+    job = engine.submit(PROMPT, max_new_tokens=2)
+    assert "".join(job) == job.result().text == f" {answer[0]} {answer[1]}"
+    assert f"> {answer[0]}</span>" in job.result()._repr_html_()
+    (stopped,) = engine.generate([PROMPT], stop=f" {answer[0]}")
+    assert (stopped.token_ids, stopped.text) == (answer[:1], "")
+
+
 def test_a_nan_row_gives_a_named_error_and_spoils_no_other(answer):
     target = tiny_target(vocab_size=259, layers=1)
     assert answer[3] not in OTHER + greedy(TARGET, OTHER, 10) + PROMPT

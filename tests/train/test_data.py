@@ -13,6 +13,22 @@ from specdec.train import Answers, Example, answers, batches, read_data
 from specdec.train.losses import counted
 from tests.train import words
 
+WITH_TOOLS = (
+    "<s> {{ tools[0].name if tools }} {% for m in messages %}<{{ m.role }}> "
+    "{% if m.reasoning_content %}<think> {{ m.reasoning_content }} </think> {% endif %}"
+    "{{ m.content }} {% for call in m.tool_calls %}{{ call.function.name }} {% endfor %}<end> "
+    "{% endfor %}{% if add_generation_prompt %}<assistant> "
+    "{{ '<think> </think>' if enable_thinking is false }}{% endif %}"
+)
+STRIPS = words.TEMPLATES["plain"].replace("m.content", "m.content.split('</think>')[-1]")
+TEMPLATES = words.TEMPLATES | {
+    "tools": WITH_TOOLS,
+    "strips thinking": STRIPS,
+    "opens thinking": STRIPS.replace("<assistant> {% endif", "<assistant> <think> {% endif"),
+}
+CALL = {"tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+
 
 @pytest.fixture(scope="module")
 def target():
@@ -21,11 +37,13 @@ def target():
 
 @pytest.fixture
 def read(tmp_path, target):
-    def read(rows, template="plain", length=64, keep_answers=True):
+    def read(rows, template="plain", length=64, keep_answers=True, **options):
         lines = (row if isinstance(row, str) else json.dumps(row) for row in rows)
         (path := tmp_path / "data.jsonl").write_text("\n".join(lines))
-        tokenizer = words.tokenizer(template)
-        return read_data(path, target.config, tokenizer, length=length, keep_answers=keep_answers)
+        tokenizer = words.tokenizer().inner
+        tokenizer.chat_template = TEMPLATES.get(template)
+        options |= {"length": length, "keep_answers": keep_answers}
+        return read_data(path, target.config, tokenizer, **options)
 
     return read
 
@@ -47,6 +65,8 @@ def test_every_form_gives_the_same_ids_and_every_row_is_accounted_for(read):
             {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]}
             for q, a in pairs
         ],
+        "completion": [{"prompt": q, "completion": a} for q, a in pairs],
+        "alpaca": [{"instruction": q, "input": "", "output": a} for q, a in pairs],
         "text": [{"text": text} for text in texts],
         "ids": [{"token_ids": row, "loss_mask": mask} for row in ids],
     }
@@ -95,6 +115,72 @@ def test_answers_are_supervised_after_the_ids_that_inference_gives(read, templat
     assert [words.spelled(x) for x in read([chat(*turns)], template).examples] == expected
 
 
+def answered(**answer):
+    return {"messages": [{"role": "user", "content": "a"}, {"role": "assistant"} | answer]}
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "ending"),
+    [
+        ("tools", answered(**CALL), "<assistant> *f *<end>"),
+        ("tools", answered(content="b", **CALL) | NO_THINKING, "</think> *b *f *<end>"),
+        ("tools", answered(content="b", reasoning_content="x"), "*<think> *x *</think> *b *<end>"),
+        ("strips thinking", chat("a", "<think> x </think> b"), "> *<think> *x *</think> *b *<end>"),
+        ("opens thinking", chat("a", "<think> x </think> b"), "t> <think> *x *</think> *b *<end>"),
+        ("plain", chat("a", "b <end> c"), "*b *<end> *c *<end> <nl>"),
+        ("plain", {"prompt": "a", "response": "b"}, "<assistant> *b *<end> <nl>"),
+        (
+            "plain",
+            {"prompt": "<s> <user> a <end> <nl> <assistant>", "completion": " b"},
+            "<s> <user> a <end> <nl> <assistant> *b *<end>",
+        ),
+        (
+            "plain",
+            {"prompt": chat("a", "b", "c")["messages"], "completion": "d"},
+            "b <end> <nl> <user> c <end> <nl> <assistant> *d *<end> <nl>",
+        ),
+        (
+            "plain",
+            {"messages": answered(content="b", weight=0)["messages"] + chat("c", "d")["messages"]},
+            "b <end> <nl> <user> c <end> <nl> <assistant> *d *<end> <nl>",
+        ),
+        (None, {"prompt": "a", "completion": " b c"}, "<s> a *b *c *<end>"),
+    ],
+)
+def test_all_that_a_kept_answer_holds_is_learned(read, template, row, ending):
+    assert words.spelled(*read([row], template).examples).endswith(ending)
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "cause"),
+    [
+        ("plain", answered(content="b", **CALL), "leaves out the tool calls of message 2"),
+        ("plain", answered(content="b", reasoning_content="x"), "leaves out the reasoning"),
+        ("tools", answered(content="b", reasoning_content="x") | NO_THINKING, "no place for"),
+        ("plain", {"prompt": "a", "completion": 3}, "completion must be text"),
+    ],
+)
+def test_an_answer_that_would_lose_a_part_is_reported(read, template, row, cause):
+    (bad,) = read([chat("a", "b"), row], template).skipped
+    assert (bad.line, cause in bad.reason) == (2, True)
+
+
+def test_an_answer_that_is_cut_at_the_length_is_reported(read):
+    rows = [chat("a", "b c"), chat("a", "b " * 20), {"text": "a " * 40}]
+    assert read(rows, length=16).shortened == [2]
+
+
+@pytest.mark.parametrize("where", ["row", "call"])
+def test_chat_options_reach_prompts_and_kept_answers_alike(read, where):
+    options = {"system": "s", "tools": [{"name": "t"}]} | NO_THINKING
+    row, call = (options, {}) if where == "row" else ({}, options)
+    rows = [chat("a", "b") | row, {"prompt": "a"} | row, {"text": "a b c"}]
+    data = read(rows, "tools", **call)
+    prompt = "<s> t <system> s <end> <user> a <end> <assistant> <think> </think>"
+    assert list(map(words.spelled, data.examples)) == [f"{prompt} *b *<end>", "*<s> *a *b *c"]
+    assert data.prompts == [list(map(words.WORDS.index, prompt.split()))]
+
+
 def test_drafting_is_trained_from_the_first_token_of_an_answer_to_its_last(read):
     examples = read([chat("a", "b c d")]).examples  # b is token 6, and <end> token 9
     batch = next(batches(examples, batch_size=1, length=12, anchors=4))
@@ -112,9 +198,14 @@ def test_odd_chats_are_kept_or_skipped_with_a_reason(read):
 
 
 def test_by_default_the_target_is_asked_again(read):
-    rows = [chat("a", "b"), {"prompt": "a"}, {"turns": ["a", "z"]}]
+    rows = [
+        chat("a", "b"),
+        {"prompt": "a"},
+        {"turns": ["a", "z"]},
+        {"prompt": "a", "completion": 3},
+    ]
     data = read(rows, keep_answers=False)
-    assert (data.examples, data.prompts) == ([], [words.tokenizer().encode("a")] * 3)
+    assert (data.examples, data.prompts) == ([], [words.tokenizer().encode("a")] * 4)
 
 
 def test_packing_wastes_little_and_serves_every_example_alike():
