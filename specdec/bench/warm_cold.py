@@ -66,12 +66,13 @@ def probe(
     reach = round_reach(engine.drafter, engine.draft_tokens)
     output = min(params.max_new_tokens, engine.config.max_length)
     pages = sum((len(prompt) + output + reach) // page + 1 for prompt in ids)
+    room: OptionKeywords = {"cache_pages": pages, "memory_budget": None}
 
     arms = []
     for name, options in _ARMS.items():
         if name == "shared" and not engine.target.supports_shared_draft_layers:
             continue
-        fresh = engine.replace(cache_pages=pages, memory_budget=None, **options)
+        fresh = engine.replace(**options | room)
         passes = [sound(fresh.generate(ids, params)) for _ in range(2)]
         cold, warm = (
             acceptance_length(one for r in results for one in r.trace) for results in passes

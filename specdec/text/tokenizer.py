@@ -11,6 +11,7 @@ from specdec.text.template import Template
 from specdec.text.values import checked_text
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SAMPLE = "The river's 12345 km,\n\n    isn't it?\tCafé Cafe\u0301 ﬁne 世界 🙂 getName(x).\n"
 
 
 class Tokenizer:
@@ -28,12 +29,12 @@ class Tokenizer:
         logger = logging.getLogger("transformers")
         logger.addFilter(quiet := lambda record: "PyTorch" not in record.getMessage())
         try:
-            import transformers
+            from transformers import AutoTokenizer, TokenizersBackend
 
-            # A model's own class would keep only the file's vocabulary, and split text its own way.
-            whole = (folder / "tokenizer.json").exists()
-            kind = transformers.TokenizersBackend if whole else transformers.AutoTokenizer
-            return cls(kind.from_pretrained(folder, trust_remote_code=False))
+            named = cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+            if type(named.inner) is TokenizersBackend or named._follows(folder / "tokenizer.json"):
+                return named
+            return cls(TokenizersBackend.from_pretrained(folder))
         except Exception as error:  # the tokenizers library raises plain Exception
             cause = " ".join(str(error).split())[:200]
             if "trust_remote_code" in str(error):
@@ -70,6 +71,21 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _follows(self, file: Path) -> bool:
+        """The class that a config names takes the file's vocabulary, but splits text its own way.
+
+        It stays where the two agree on ordinary text, as stored training runs depend on its ids.
+        """
+        if not file.exists():
+            return True
+        import tokenizers
+
+        stated = tokenizers.Tokenizer.from_file(str(file))
+        stated.no_padding()
+        stated.no_truncation()
+        ids = stated.encode(_SAMPLE, add_special_tokens=False).ids
+        return (self.ids(_SAMPLE), self.decode(ids)) == (ids, stated.decode(ids))
 
     def _as_it_is(self, text: str, options: ChatOptions) -> list[int]:
         rendered = self.inner.chat_template and options.chat is None

@@ -103,7 +103,7 @@ def test_a_seed_decides_sampled_output(run):
         (["hi", "--drafter", "mtp"], None, "MTP"),
         (["hi", "--drafter", "./nowhere"], None, "nowhere"),
         (["hi", "--tree", "2", "4"], None, "a tree needs"),
-        (["hi", "--memory-budget", str(10**15)], None, "out of memory"),
+        (["hi", "--memory-budget", str(10**13)], None, "out of memory"),
         ([], [{"prompt": "hi"}, {"token_ids": [259]}], "line 2: .*token id 259"),
         ([], [{"token_ids": [1] * 256}], "too long"),
         ([], [{"prompt": "hi"}, {"question": "hi"}], "line 2"),

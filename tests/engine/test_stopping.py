@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from specdec import Plain, SamplingParams
+from specdec import NGram, SamplingParams
 from specdec.policy.settings import MAX_STOP_IDS
 from specdec.testing import tiny_target
 from specdec.testing.reference import reference_logits
@@ -25,7 +25,7 @@ def answer():
 
 
 def speculating(accepted, target=TARGET, tokenizer=None, draft_tokens=5):
-    drafter = Scripted(Plain(), TARGET, [PROMPT, OTHER], [accepted])
+    drafter = Scripted(NGram(), TARGET, [PROMPT, OTHER], [accepted])
     return engine_for(target, drafter, tokenizer, draft_tokens=draft_tokens, greedy_only=False)
 
 
@@ -173,7 +173,7 @@ def test_penalties_and_the_minimum_length_count_tokens_not_rounds(accepted):
     target = constant_target(3.0, 2.5, 1.2, -9.0)
 
     def run(expected, **settings):
-        drafter = Scripted(Plain(), target, [[other]], [accepted], length=8)
+        drafter = Scripted(NGram(), target, [[other]], [accepted], length=8)
         drafter.answers = jnp.array([[other, *expected]])
         engine = engine_for(target, drafter, draft_tokens=4, greedy_only=False)
         (result,) = engine.generate([[other]], max_new_tokens=7, **settings)

@@ -139,9 +139,24 @@ def test_a_chat_that_the_template_cannot_render_says_why(template, cause):
 @pytest.mark.parametrize("named", ["LlamaTokenizerFast", "GPT2Tokenizer", "Qwen2Tokenizer"])
 def test_tokenizer_json_decides_whatever_class_its_config_names(tmp_path, named):
     inner = tokenizers.Tokenizer.from_str(byte_tokenizer().backend_tokenizer.to_str())
-    inner.normalizer = tokenizers.normalizers.Lowercase()  # which none of those classes has
+    if named != "LlamaTokenizerFast":  # the others are byte-level too, but have no such step
+        inner.normalizer = tokenizers.normalizers.Lowercase()
     inner.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": named}))
     loaded = Tokenizer.from_folder(tmp_path)
-    ids = loaded.encode("The river runs")
-    assert (ids, loaded.decode(ids)) == (inner.encode("The river runs").ids, "the river runs")
+    expected = inner.encode("The river runs").ids
+    assert loaded.encode("The river runs") == expected
+    assert loaded.decode(expected) == inner.decode(expected)
+    assert " river " in loaded.decode(expected)
+
+
+def test_a_class_that_agrees_on_ordinary_text_keeps_the_ids_that_runs_have_stored(tmp_path):
+    """SmolLM2's file sets digits apart first, so only its class ends a run of spaces before one."""
+    vocab = byte_tokenizer().get_vocab() | {"ĠĠ": 259}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("Ġ", "Ġ")]))
+    steps = tokenizers.pre_tokenizers
+    inner.pre_tokenizer = steps.Sequence([steps.Digits(), steps.ByteLevel(add_prefix_space=False)])
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    inner.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    assert Tokenizer.from_folder(tmp_path).encode("  1") == [vocab[x] for x in "ĠĠ1"]

@@ -142,7 +142,7 @@ def test_stop_strings_have_limits(stop):
 def test_a_result_shows_where_tokens_came_from_with_its_text_escaped(tokenizer):
     ids = tokenizer.encode("a<b>&世", chat=False)[1:]
     log = Log()
-    log.add(1, np.array([[4, 3, 1, 2, 3, 4, 5], [3, 2, 1, 2, 3, -1, -1]]), None)
+    log.add(1, np.array([[4, 3, 0, 1, 2, 3, 4, 5], [3, 2, 0, 1, 2, 3, -1, -1]]), None)
     result = Result(
         token_ids=ids,
         text=tokenizer.decode(ids),
