@@ -1,11 +1,13 @@
-"""DFlash and DSpark in the z-lab, SpecForge, DeepSpec and speculators layouts."""
+"""DFlash and DSpark in the formats of Z Lab, speculators and the other trainers."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
 from specdec.checkpoints import speculators
-from specdec.checkpoints.reading import Reading
+from specdec.checkpoints.reading import TORCHSPEC_DEPTH, Reading
 from specdec.checkpoints.vocabulary import read_vocabulary
+from specdec.checkpoints.weights import Spelling
 from specdec.drafters.dflash import DFlashConfig
 from specdec.drafters.dspark import DSparkConfig
 from specdec.families.keys.gqa import SLIDING
@@ -15,15 +17,35 @@ from specdec.layers.config import LayerConfig
 FAMILIES = ("qwen3",)
 
 _AUX_IDS = "aux_hidden_state_layer_ids"
+_CAUSAL = ("is_causal", "causal", "causal_head")
+# Switches of other variants, at the values that mean plain DFlash.
+_PLAIN = {
+    "pure_draft_prefix_len": 0,
+    "attention_mode": "gqa",
+    "fc_norm": False,
+    "logit_scale": 1.0,
+    "use_aux_hidden_state": True,
+    "rope_is_neox_style": True,
+}
+_MIXED = "in this format vLLM runs every layer causal if any is, so its drafts will be worse"
+_TORCHSPEC_NAMES = {"fc": "context_proj", "hidden_norm": "context_norm", "norm": "final_norm"}
+KEYS = {
+    _AUX_IDS,
+    *_CAUSAL,
+    *_PLAIN,
+    *("target_layer_ids", "block_size", "mask_token_id", "sample_from_anchor", "shift_label"),
+    *("use_swa", "swa_window_size", "sliding_window_non_causal", "projector_type"),
+    *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
+    *("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov"),
+}
 
 
 def read(reading: Reading, *, dspark: bool = False) -> DFlashConfig:
     config = reading.config
-    config.choice("pure_draft_prefix_len", 0)
-    if not dspark:
-        config.choice("shift_label", False)
-    from_anchor = config.flag("sample_from_anchor", dspark)
+    for key, value in _PLAIN.items():
+        config.choice(key, value)
     block_size = config.size("block_size", 8 if reading.is_speculators else 16)
+    from_anchor = _samples_from_anchor(reading, block_size, dspark)
     if (drafts := block_size - (not from_anchor)) < 1:
         raise config.error("block_size 1 leaves no slot to draft in")
     if (mask := config.count("mask_token_id")) >= config.size("vocab_size"):
@@ -31,6 +53,7 @@ def read(reading: Reading, *, dspark: bool = False) -> DFlashConfig:
     rank = config.count("markov_rank", 256) if dspark else 0
     reading.notes.append(
         f"{'DSpark' if rank else 'DFlash'}, {drafts} drafts a block of {block_size}"
+        + ("" if "block_size" in config else " (the format's default: no block_size is stated)")
     )
 
     layers = _layers(reading)
@@ -66,6 +89,25 @@ def read(reading: Reading, *, dspark: bool = False) -> DFlashConfig:
     )
 
 
+def _samples_from_anchor(reading: Reading, block_size: int, dspark: bool) -> bool:
+    """`speculators` trained DSpark with DFlash's alignment until it had a key for the choice."""
+    config = reading.config
+    from_anchor = config.flag("sample_from_anchor", dspark and not reading.is_speculators)
+    config.choice("shift_label", from_anchor)
+    if dspark and not from_anchor and speculators.suggested_drafts(config) >= block_size:
+        raise config.error(
+            f"speculative_tokens asks for the whole block of {block_size}, but without "
+            "sample_from_anchor the first slot drafts nothing; correct one of the two"
+        )
+    return from_anchor
+
+
+def spelling(reading: Reading) -> Spelling:
+    names = _TORCHSPEC_NAMES if "context_proj.weight" in reading.tensors else {}
+    renamed = {f"{ours}.weight": f"{theirs}.weight" for ours, theirs in names.items()}
+    return lambda path: renamed.get(path, path)
+
+
 def _layers(reading: Reading) -> tuple[LayerConfig, ...]:
     """As in vLLM, `use_swa` gives every layer a window, unless `layer_types` gives some one."""
     config, keys = reading.config, dict[str, Any]()
@@ -80,8 +122,11 @@ def _layers(reading: Reading) -> tuple[LayerConfig, ...]:
 
 def _causal(reading: Reading, windows: list[int | None]) -> tuple[bool, ...]:
     config = reading.config
-    if key := next((key for key in ("is_causal", "causal") if key in config), None):
-        return (config.flag(key),) * len(windows)
+    stated = {key: config.flag(key) for key in _CAUSAL if key in config}
+    if len(set(stated.values())) > 1:
+        raise config.error(f"{' and '.join(stated)} disagree")
+    if stated:
+        return (any(stated.values()),) * len(windows)
     forced = config.flag("use_swa") and SLIDING not in config.texts("layer_types", ())
     both_ways = forced or config.flag("sliding_window_non_causal")
     return tuple(bool(window) and not both_ways for window in windows)
@@ -93,13 +138,14 @@ def _taps(reading: Reading, layers: tuple[LayerConfig, ...]) -> tuple[list[int],
     if "target_layer_ids" in reading.config:
         return reading.layer_outputs("target_layer_ids"), "target_layer_ids + 1"
     # One tap for each of the drafter's layers, spread from layer 1 to the third from the end.
-    depth, gaps = reading.target.depth, len(layers) - 1
+    config, depth = reading.config, reading.target.depth
+    gaps = (config.size("num_target_layers") if TORCHSPEC_DEPTH in config else len(layers)) - 1
     ids = [round(1 + i * (depth - 4) / gaps) for i in range(gaps + 1)] if gaps else [depth // 2]
     return [layer + 1 for layer in ids], "DFlash's default"
 
 
 def fits_zlab(config: DFlashConfig) -> bool:
-    """Z Lab's layout has no DSpark heads, reduced vocabulary or other alignment."""
+    """Z Lab's format has no DSpark heads, reduced vocabulary or other alignment."""
     others = (config.vocab.draft_size, config.sample_from_anchor, config.anchored_window)
     return not (isinstance(config, DSparkConfig) or any(others))
 
@@ -131,12 +177,17 @@ def write_speculators(
 ) -> dict[str, Any]:
     method = "dspark" if isinstance(config, DSparkConfig) else "dflash"
     drafts = config.block_size - (not config.sample_from_anchor)
+    if any(_sliding(config)) and not any(config.causal):
+        decoder = decoder | {"is_causal": False}  # all that vLLM and SGLang heed in a DSpark
+    elif method == "dflash" and len(set(config.causal)) > 1:
+        warnings.warn(_MIXED, stacklevel=5)
     keys = speculators.envelope(method, decoder, drafts, target, name) | {
         _AUX_IDS: [tap % (target.depth + 1) for tap in config.taps],
         "block_size": config.block_size,
         "mask_token_id": config.mask_token_id,
         "sample_from_anchor": config.sample_from_anchor,
-        "sliding_window_non_causal": any(_sliding(config)) and not any(config.causal),
+        # If this is false, vLLM makes even a layer without a window causal.
+        "sliding_window_non_causal": not any(config.causal),
     }
     if isinstance(config, DSparkConfig):
         keys["markov_rank"], keys["markov_head_type"] = config.markov_rank, "vanilla"

@@ -1,4 +1,4 @@
-"""EAGLE-1 and EAGLE-2, which share their weights, in the original layout."""
+"""EAGLE-1 and EAGLE-2, which share their weights, in the original format."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from specdec.checkpoints.vocabulary import read_vocabulary
 from specdec.drafters.eagle import EagleConfig
 
 FAMILIES = ("llama", "qwen2")
+KEYS = {"bias", "qkv_bias"}
 
 
 def read(reading: Reading) -> EagleConfig:

@@ -15,8 +15,10 @@ import numpy as np
 
 from specdec.checkpoints.safetensor import lacks_checksums, write_safetensors
 from specdec.checkpoints.source import TOKENIZER_FILES, Source
+from specdec.checkpoints.tensors import fp8_block
 from specdec.errors import CheckpointError
 from specdec.families.keys.json_config import JsonConfig
+from specdec.families.keys.mla import LATENT_EPS
 
 FORMAT_VERSION = 2
 """Of the `specdec` block in the configs written here. Raise it when a reader must know more."""
@@ -24,6 +26,7 @@ FORMAT_VERSION = 2
 type Kind = Literal["drafter", "target"]
 
 _CONFIG, _WEIGHTS, _STAGING = "config.json", "model.safetensors", ".writing-"
+_SEALED = "specdec_only"
 _COMPANIONS = {"drafter": ["state", "answers", "skipped.txt"], "target": TOKENIZER_FILES}
 """What may be there before the checkpoint is: a training run's files, or a tokenizer."""
 
@@ -36,7 +39,23 @@ def read_config(folder: Path) -> JsonConfig:
             f"written in specdec's format {version}, but this release reads only up to "
             f"{FORMAT_VERSION}; upgrade specdec-jax"
         )
+    if _SEALED in config:
+        config = config.section(_SEALED).under({"specdec": config.section("specdec").values})
+    decoders = config, config.section("transformer_layer_config")
+    if version == 1 and any("kv_lora_rank" in decoder for decoder in decoders):
+        config = config.over({LATENT_EPS: 1e-6})  # which that format took for every family
+    if (path := folder / "hf_quant_config.json").exists():  # where ModelOpt states it
+        stated = JsonConfig.read(path).section("quantization").values
+        fp8_block(JsonConfig({"quantization_config": stated}, str(path)))
+    fp8_block(config)
     return config
+
+
+def sealed(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config that no other engine recognises, for a drafter that one would misread."""
+    inner = {key: value for key, value in config.items() if key != "specdec"}
+    outer = {"architectures": ["SpecdecDrafter"], "model_type": "specdec"}
+    return outer | {"specdec": config["specdec"], _SEALED: inner}
 
 
 def check_writable(folder: Source, kind: Kind = "drafter", *, beside: Collection[str] = ()) -> Path:
@@ -44,6 +63,9 @@ def check_writable(folder: Source, kind: Kind = "drafter", *, beside: Collection
 
     Hidden files do not count, nor those of a training run, nor the names in `beside`. Nothing is
     written, so this can be called before any work.
+
+    >>> check_writable("not-there-yet").exists()
+    False
     """
     folder = Path(folder).expanduser()
     try:

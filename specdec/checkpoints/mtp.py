@@ -1,5 +1,6 @@
-"""MTP layers: inside a DeepSeek or GLM checkpoint, or on their own in specdec's layout."""
+"""MTP layers: inside a DeepSeek or GLM checkpoint, or on their own in specdec's format."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from specdec.checkpoints.folder import read_config
 from specdec.checkpoints.reading import Reading
-from specdec.checkpoints.source import Source, resolve
+from specdec.checkpoints.source import Source, find
 from specdec.checkpoints.tensors import read_tensors, same, tensor_names
 from specdec.checkpoints.vocabulary import EMBEDDING, HEAD, borrowing_notes, read_vocabulary
 from specdec.checkpoints.weights import Place, fill, named_tensors
@@ -20,6 +21,7 @@ from specdec.families.target import Target
 
 ARCHITECTURE = "SpecdecMTP"
 INDEX_SHARE = "index_share_for_mtp_iteration"
+KEYS = {"num_nextn_predict_layers", "num_mtp_layers", INDEX_SHARE}
 
 _TAP = "taps the target after the final norm"
 _RENAMED = {"norm.weight": "shared_head.norm.weight", HEAD: "shared_head.head.weight"}
@@ -32,10 +34,23 @@ def layer_count(config: JsonConfig) -> int:
 
 
 def has_mtp(source: Source) -> bool:
-    """Whether a target's checkpoint holds MTP weights. Its config may claim ones that were cut."""
-    folder = resolve(source)
-    prefix = _prefix(read_config(folder).count("num_hidden_layers", -1))
-    return any(name.startswith(prefix) for name in tensor_names(folder))
+    """Whether a target's checkpoint holds MTP weights, whatever its config claims.
+
+    >>> import tempfile
+    >>> from specdec.checkpoints import save_target
+    >>> from specdec.testing import tiny_target
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     has_mtp(save_target(tiny_target(), folder))
+    False
+    """
+    folder = find(source).fetch_weights()
+    return is_among(tensor_names(folder), read_config(folder).count("num_hidden_layers", -1))
+
+
+def is_among(names: Iterable[str], depth: int) -> bool:
+    """Tells an MTP layer from an ordinary one that a shortened config leaves out."""
+    marks = tuple(_prefix(depth) + part for part in ("eh_proj.", "enorm.", "hnorm."))
+    return any(name.startswith(marks) for name in names)
 
 
 def load_mtp(
@@ -45,13 +60,21 @@ def load_mtp(
 
     Returns:
         The drafter, and notes on what it borrows and taps.
+
+    >>> import tempfile
+    >>> from specdec.checkpoints import save_target
+    >>> from specdec.testing import tiny_drafter, tiny_target
+    >>> target = tiny_target()
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     load_mtp(save_target(target, folder, mtp=tiny_drafter("mtp", target)), target)[1][0]
+    "MTP, from layer 2 of the target's checkpoint"
     """
-    folder = resolve(source)
+    folder = find(source).fetch_weights()
     config, model = read_config(folder), target.config
     if not has_mtp(folder):
         raise CheckpointError(
-            f"{folder} has no MTP weights (no tensor begins with "
-            f"{_prefix(model.depth)}); choose another drafter"
+            f"{folder} has no MTP weights (no "
+            f"{_prefix(model.depth)}eh_proj); choose another drafter"
         )
     if (layers := read_layers(config, family_name(config))) != model.layer_settings:
         raise config.error("this MTP layer was made for another target: the layers differ")
@@ -94,8 +117,8 @@ def write(decoder: dict[str, Any]) -> dict[str, Any]:
     return decoder | {"architectures": [ARCHITECTURE]}
 
 
-def sharing_keys(mtp: MTP | None) -> dict[str, Any]:
-    return {INDEX_SHARE: True} if mtp is not None and mtp.config.index_share else {}
+def sharing_keys(mtp: MTPConfig | None) -> dict[str, Any]:
+    return {INDEX_SHARE: True} if mtp is not None and mtp.index_share else {}
 
 
 def tensors_inside(mtp: MTP, target: Target) -> dict[str, np.ndarray]:

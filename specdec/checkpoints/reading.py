@@ -1,4 +1,4 @@
-"""What every drafter layout needs while it is read: the files, the target, and a log."""
+"""What every drafter format needs while it is read: the files, the target, and a log."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,15 +10,19 @@ from specdec.families.registry import DECODERS, read_layers
 from specdec.families.target import FINAL, TargetConfig
 from specdec.layers.config import LayerConfig
 
-_SECTIONS = ("transformer_layer_config", "eagle_config", "dflash_config")
+SECTIONS = ("transformer_layer_config", "eagle_config", "dflash_config")
+EAGLE_IDS = "eagle_aux_hidden_state_layer_ids"
+"""It counts layers in one way inside `eagle_config` and in another outside."""
+TORCHSPEC_DEPTH = "target_num_hidden_layers"
 
 
 def flattened(config: JsonConfig) -> JsonConfig:
-    """Layouts nest the same keys in different places. A nested key wins."""
+    """Formats nest the same keys in different places. A nested key wins."""
     values = dict(config.values)
-    for section in map(config.section, _SECTIONS):
+    for section in map(config.section, SECTIONS):
+        nested = {k: x for k, x in section.values.items() if k != EAGLE_IDS}
         # A null must not hide an outer value, yet it means something as q_lora_rank.
-        values |= {k: x for k, x in section.values.items() if x is not None or k not in values}
+        values |= {k: x for k, x in nested.items() if x is not None or k not in values}
     return JsonConfig(values, config.where)
 
 
@@ -26,9 +30,10 @@ def flattened(config: JsonConfig) -> JsonConfig:
 class Reading:
     config: JsonConfig
     tensors: dict[str, Tensor]
+    """Empty while only the config is checked."""
     target: TargetConfig
     taps: tuple[int, ...] | None = None
-    """Overrides the layout's."""
+    """Overrides the format's."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -47,7 +52,7 @@ class Reading:
             )
 
     def layers(self, family: str) -> tuple[LayerConfig, ...]:
-        """The decoder layers: of the layout's `family`, unless specdec saved another."""
+        """The decoder layers: of the format's `family`, unless specdec saved another."""
         family = self.config.section("specdec").choice("family", family, *DECODERS)
         # Trainers copy the target's config, and leave its list as long as the target.
         copied = set(self.config.texts("layer_types", ())) == {FULL}
@@ -61,13 +66,15 @@ class Reading:
 
     def layer_outputs(self, key: str) -> list[int]:
         """Taps that are given as the layers whose outputs they are; -1 is the embedding."""
-        # These layouts index transformers' hidden_states, whose last entry is already normed.
+        # These formats index transformers' hidden_states, whose last entry is already normed.
         taps = [layer + 1 for layer in self.config.counts(key, least=-1)]
         return [FINAL if tap == self.target.depth else tap for tap in taps]
 
     def choose_taps(self, stated: Sequence[int], reason: str) -> tuple[int, ...]:
         depth = self.target.depth
-        self.expect("number of layers", self.config.size("num_target_layers", depth), depth)
+        # TorchSpec has its own key for the depth, and counts the taps in num_target_layers.
+        recorded = self.config.size("num_target_layers", depth)
+        self.expect("number of layers", self.config.size(TORCHSPEC_DEPTH, recorded), depth)
         taps = tuple(stated) if self.taps is None else self.taps
         if not taps or not all(type(tap) is int and FINAL <= tap <= depth for tap in taps):
             cause = "taps is wrong" if self.taps is not None else "it was made for another target"
@@ -77,6 +84,6 @@ class Reading:
         if len(taps) != len(stated):
             raise self.config.error(f"the drafter takes {len(stated)} taps, not {len(taps)}")
         named = ", ".join("the final norm" if tap == FINAL else str(tap) for tap in taps)
-        reason = reason if self.taps is None else "overriding the layout's"
+        reason = reason if self.taps is None else "overriding the format's"
         self.notes.append(f"taps the target after layers {named} ({reason})")
         return taps

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from specdec.families.keys.json_config import JsonConfig
 from specdec.families.registry import FAMILIES
 from specdec.families.target import TargetConfig
 
@@ -10,6 +11,12 @@ _ARCHITECTURES = {
     "dflash": "DFlashDraftModel",
     "dspark": "DSparkDraftModel",
 }
+
+
+def suggested_drafts(config: JsonConfig) -> int:
+    """The most that any of its proposal methods asks for; 0 if none says."""
+    methods = config.section("speculators_config").sections("proposal_methods")
+    return max((method.count("speculative_tokens", 0) for method in methods), default=0)
 
 
 def envelope(

@@ -1,6 +1,7 @@
 """Causal language models in transformers' format."""
 
 import re
+import warnings
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -11,16 +12,20 @@ from jax.typing import DTypeLike
 
 from specdec.checkpoints import mtp as mtp_format
 from specdec.checkpoints.folder import check_writable, read_config, write_folder
-from specdec.checkpoints.source import Source, resolve
+from specdec.checkpoints.source import Source, find
 from specdec.checkpoints.tensors import Tensor, Transposed, read_tensors, same
-from specdec.checkpoints.weights import Place, Spelling, fill, named_tensors, weight_type
+from specdec.checkpoints.weights import Place, Spelling, fill, listed, named_tensors, weight_type
 from specdec.drafters.mtp import MTP
+from specdec.errors import CheckpointError
 from specdec.families.family import HEAD, Family
 from specdec.families.keys.json_config import JsonConfig
-from specdec.families.registry import FAMILIES, family_name, read_target
-from specdec.families.target import Target
+from specdec.families.keys.unknown import check_keys
+from specdec.families.registry import FAMILIES, read_target
+from specdec.families.target import Target, TargetConfig
 
 _IS_DRAFTER = "this checkpoint is a drafter, not a target"
+_DRAFTER_KEYS = ("speculators_model_type", "draft_vocab_size", "dflash_config", "target_layer_ids")
+_KEYS = {"vocab_size", "tie_word_embeddings", "quantization_config", "is_causal", *mtp_format.KEYS}
 
 
 def load_target(
@@ -29,46 +34,71 @@ def load_target(
     """Loads a model from a Hub id or a folder, with no conversion step.
 
     Args:
-        source: A Hub id or a folder.
+        source: A folder, a Hub id, or `id@revision`.
         dtype: By default float32 on CPU, and elsewhere the checkpoint's 16-bit type or bfloat16.
         place: Maps a weight's path and shape to its sharding. Each process then reads only the
             slices that its devices hold.
 
     Raises:
         CheckpointError: The checkpoint is missing, damaged or unsupported.
+
+    >>> import tempfile
+    >>> from specdec.testing import tiny_target
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     load_target(save_target(tiny_target("qwen3"), folder), dtype="bfloat16").dtype
+    dtype(bfloat16)
     """
-    folder = resolve(source)
-    config = read_config(folder)
-    if "speculators_model_type" in config:
-        raise config.error(_IS_DRAFTER)
-    family = FAMILIES[family_name(config)]
-    read = partial(read_target, config, eos_ids=_eos_ids(folder, config))
-    depth = read(tied=False).depth
-    extra = range(depth, depth + mtp_format.layer_count(config))
-
-    def is_own(name: str) -> bool:
-        layer = re.match(r"model\.layers\.(\d+)\.", name)
-        return not re.fullmatch(family.derived, name) and not (layer and int(layer[1]) in extra)
-
-    tensors = _as_multiplied(read_tensors(folder, config, is_own), family)
-    if tensors.keys() & {"fc.weight", "eh_proj.weight"}:
-        raise config.error(_IS_DRAFTER)
+    dtype, found = None if dtype is None else weight_type(dtype), find(source)
+    model = read_target_config(found.folder)
+    folder = found.fetch_weights()
+    config, family = read_config(folder), FAMILIES[model.family]
+    tensors = _own_tensors(folder, config, family, model.depth)
     spelling = _spelling(family, tensors)
+    flagged = config.over(family.defaults).flag("tie_word_embeddings")
+    if flagged and HEAD in tensors:  # of two tied tensors, some savers keep only this one
+        tensors.setdefault(spelling(family.embedding), tensors[HEAD])
     head, embedding = tensors.get(HEAD), tensors.get(spelling(family.embedding))
     # As in transformers, a stored head that differs from the embedding overrules the tie flag.
     has_own_head = head is not None and embedding is not None and not same(head, embedding)
-    tied = config.over(family.defaults).flag("tie_word_embeddings") and not has_own_head
+    tied = flagged and not has_own_head
     if tied:
         tensors.pop(HEAD, None)
-    dtype = _default_type(embedding) if dtype is None else weight_type(dtype)
-    build = partial(family.build, read(tied=tied), dtype=dtype)
+    dtype = _default_type(embedding) if dtype is None else dtype
+    build = partial(
+        family.build, read_target(config, tied=tied, eos_ids=model.eos_ids), dtype=dtype
+    )
     return fill(build, tensors, where=folder, place=place, spelling=spelling)
 
 
+def read_target_config(folder: Path) -> TargetConfig:
+    """Refuses all that the configs alone show to be wrong, so that no weight need be fetched."""
+    config = read_config(folder)
+    if "target_family" in config.section("specdec") or any(key in config for key in _DRAFTER_KEYS):
+        raise config.error(_IS_DRAFTER)
+    model = read_target(config, tied=False, eos_ids=_eos_ids(folder, config))
+    config.choice("is_causal", True)
+    check_keys(config, _KEYS.union(FAMILIES[model.family].keys))
+    return model
+
+
 def save_target(target: Target, folder: Source, *, mtp: MTP | None = None) -> Path:
-    """Writes a model, and optionally its MTP layer, as transformers does. No tokenizer is saved."""
+    """Writes a model, and optionally its MTP layer, as transformers does. No tokenizer is saved.
+
+    The folder must be new, empty, or hold a target that specdec saved, which is replaced.
+
+    >>> import tempfile
+    >>> from specdec.testing import tiny_target
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     sorted(path.name for path in save_target(tiny_target(), folder).iterdir())
+    ['config.json', 'model.safetensors']
+    """
     folder, model = check_writable(folder, "target"), target.config
-    family = FAMILIES[family_name(JsonConfig({"model_type": model.family}, "the model's family"))]
+    if model.family not in FAMILIES or type(model) is TargetConfig:
+        raise CheckpointError(
+            f"{type(target).__name__} is not a model of one of the families {', '.join(FAMILIES)}, "
+            "so it has no checkpoint format"
+        )
+    family = FAMILIES[model.family]
     tensors = named_tensors(target, spelling=_spelling(family, [family.prefix]))
     config = family.write(model) | {
         "model_type": model.family,
@@ -79,12 +109,34 @@ def save_target(target: Target, folder: Source, *, mtp: MTP | None = None) -> Pa
         "bos_token_id": None,
         "eos_token_id": list(model.eos_ids) or None,
         "num_nextn_predict_layers": int(mtp is not None),
-        **mtp_format.sharing_keys(mtp),
+        **mtp_format.sharing_keys(None if mtp is None else mtp.config),
     }
     tensors |= {name: x.T for name, x in tensors.items() if re.fullmatch(family.transposed, name)}
     if mtp is not None:
         tensors |= mtp_format.tensors_inside(mtp, target)
     return write_folder(folder, config, tensors)
+
+
+def _own_tensors(folder: Path, config: JsonConfig, family: Family, depth: int) -> dict[str, Tensor]:
+    """Without those that take no part in the model, which transformers skips too."""
+    mtp = range(depth, depth + mtp_format.layer_count(config))
+
+    def layer(name: str) -> int:
+        number = re.match(rf"(?:{re.escape(family.prefix)})?(?:layers|h)\.(\d+)\.", name)
+        return int(number[1]) if number else -1
+
+    def is_wanted(name: str) -> bool:
+        return not re.fullmatch(family.derived, name) and layer(name) not in mtp
+
+    tensors = _as_multiplied(read_tensors(folder, config, is_wanted), family)
+    if tensors.keys() & {"fc.weight", "eh_proj.weight"}:
+        raise config.error(_IS_DRAFTER)
+    inside = (_spelling(family, tensors)(""), "lm_head.")
+    spare = {name for name in tensors if layer(name) >= depth or not name.startswith(inside)}
+    if spare and not mtp_format.is_among(spare, depth):
+        message = f"{folder}: the config's model does not use the {listed(spare)}"
+        warnings.warn(message, stacklevel=3)
+    return {name: tensor for name, tensor in tensors.items() if name not in spare}
 
 
 def _spelling(family: Family, names: Iterable[str]) -> Spelling:

@@ -13,7 +13,13 @@ from specdec.checkpoints.safetensor import read_safetensors
 from specdec.errors import CheckpointError
 from specdec.families.keys.json_config import JsonConfig
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+"""In order of preference."""
 _SCALE = "_scale_inv"
 
 
@@ -95,7 +101,7 @@ def read_tensors(
     folder: Path, config: JsonConfig, wanted: Callable[[str], bool] = lambda name: True
 ) -> dict[str, Tensor]:
     """The `wanted` tensors, with FP8 scales folded in. A shard with none of them may be absent."""
-    block, path = _fp8_block(config), _weights_file(folder)
+    block, path = fp8_block(config), _weights_file(folder)
     if path.suffix == ".json":
         return _with_scales(_read_shards(path, wanted), block)
     stored = _read_file(path, wanted)
@@ -107,17 +113,20 @@ def tensor_names(folder: Path) -> list[str]:
     path = _weights_file(folder)
     if path.suffix != ".json":
         return list(_read_file(path))
-    index = JsonConfig.read(path).section("weight_map")
-    shards = {folder / index.text(name) for name in index.values}
+    shards = (folder / name for name in shard_names(path))
     return [name for shard in shards if shard.is_file() for name in _read_file(shard)]
 
 
+def shard_names(index_file: Path) -> list[str]:
+    index = JsonConfig.read(index_file).section("weight_map")
+    return sorted(name for name in set(map(index.text, index.values)) if Path(name).name == name)
+
+
 def _weights_file(folder: Path) -> Path:
-    for filename in _WEIGHT_FILES:
-        for path in (folder / filename, folder / f"{filename}.index.json"):
-            if path.exists():
-                return path
-    raise CheckpointError(f"{folder} has no weights: neither {' nor '.join(_WEIGHT_FILES)}")
+    for name in WEIGHT_FILES:
+        if (folder / name).exists():
+            return folder / name
+    raise CheckpointError(f"{folder} has no weights: neither {' nor '.join(WEIGHT_FILES[::2])}")
 
 
 def _read_shards(path: Path, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
@@ -141,9 +150,11 @@ def _read_file(
     return read_safetensors(path, verified) if path.suffix == ".safetensors" else read_pickle(path)
 
 
-def _fp8_block(config: JsonConfig) -> tuple[int, ...]:
+def fp8_block(config: JsonConfig) -> tuple[int, ...]:
     quantization = config.section("quantization_config")
-    quantization.choice("quant_method", "fp8")
+    if quantization.values and (method := quantization.values.get("quant_method")) != "fp8":
+        named = quantization.values.get("quant_algo", method)
+        raise config.error(f"quantization_config: {named!r} is not supported (only block FP8)")
     block = quantization.counts("weight_block_size", (128, 128))
     if len(block) != 2 or 0 in block:
         raise config.error(f"weight_block_size must be two positive integers, not {list(block)}")

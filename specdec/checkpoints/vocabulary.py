@@ -23,6 +23,8 @@ def read_vocabulary(reading: Reading) -> VocabConfig:
     if draft_size > size:
         raise config.error(f"draft_vocab_size {draft_size} exceeds vocab_size {size}")
     reduced = draft_size < size
+    if not tensors:  # only the config is being checked
+        return VocabConfig(size=size, draft_size=draft_size if reduced else None)
     if reduced and "d2t" not in tensors:
         raise config.error(
             f"the vocabulary is reduced to {draft_size} of {size} tokens, "

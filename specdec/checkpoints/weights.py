@@ -1,6 +1,6 @@
 """Moves weights between modules and named tensors.
 
-A weight's path is its attributes joined by dots, such as `layers.0.mlp.up_proj.weight`. A layout
+A weight's path is its attributes joined by dots, such as `layers.0.mlp.up_proj.weight`. A format
 says how it spells each path. Routed experts are one array here and one tensor each on disk.
 """
 
@@ -48,21 +48,35 @@ def fill[M: nnx.Module](
     module = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
     weights = _weights(module)
     names = {path: _names(spelling(path), weight) for path, weight in weights.items()}
-    expected = {name for group in names.values() for name in group}
-    unknown = {name for name in tensors.keys() - expected if not name.endswith(_DERIVED)}
-    problems = {"missing": expected - tensors.keys(), "unknown": unknown}
-    if found := [f"{kind} {_listed(group)}" for kind, group in problems.items() if group]:
-        raise CheckpointError(f"{where}: {'; '.join(found)}")
-    for path, weight in weights.items():
-        for name in names[path]:
-            _check(tensors[name], weight, f"{where}: {name}")
+    expected = {
+        name: (tuple(weight.shape[isinstance(weight, PerExpert) :]), weight.dtype)
+        for path, weight in weights.items()
+        for name in names[path]
+    }
+    check_tensors(tensors, expected, where)
 
     for path, weight in weights.items():
         parts = [tensors[name] for name in names[path]]
         tensor = Stacked(parts) if isinstance(weight, PerExpert) else parts[0]
         sharding = None if place is None else place(path, tuple(weight.shape))
-        weight.set_value(_on_device(tensor, weight.dtype, sharding))
+        weight.set_value(on_device(tensor, weight.dtype, sharding))
     return module
+
+
+def check_tensors(
+    tensors: Mapping[str, Tensor], expected: Mapping[str, tuple[Any, Any]], where: object
+) -> None:
+    """`expected` has each tensor's shape and type. Any floating type stands for any other."""
+    unknown = {name for name in tensors.keys() - expected.keys() if not name.endswith(_DERIVED)}
+    problems = {"missing": expected.keys() - tensors.keys(), "unknown": unknown}
+    if found := [f"{kind} {listed(group)}" for kind, group in problems.items() if group]:
+        raise CheckpointError(f"{where}: {'; '.join(found)}")
+    for name, (shape, dtype) in expected.items():
+        tensor = tensors[name]
+        if tensor.shape != shape:
+            raise CheckpointError(f"{where}: {name} has shape {tensor.shape}, but needs {shape}")
+        if jnp.issubdtype(tensor.dtype, jnp.floating) != jnp.issubdtype(dtype, jnp.floating):
+            raise CheckpointError(f"{where}: {name} has the unsupported type {tensor.dtype}")
 
 
 def named_tensors(
@@ -71,13 +85,22 @@ def named_tensors(
     """The reverse of `fill`. With weights on several hosts, every process must call it."""
     tensors: dict[str, np.ndarray] = {}
     for path, weight in _weights(module).items():
-        value = on_host(weight.get_value())
         is_router = ".mlp.gate." in path  # rounding it would change which experts run
-        if dtype is not None and jnp.issubdtype(value.dtype, jnp.floating) and not is_router:
-            value = value.astype(weight_type(dtype))
+        value = rounded(path, on_host(weight.get_value()), None if is_router else dtype)
         parts = value if isinstance(weight, PerExpert) else [value]
         tensors |= dict(zip(_names(spelling(path), weight), parts, strict=True))
     return tensors
+
+
+def rounded(name: str, value: np.ndarray, dtype: DTypeLike | None) -> np.ndarray:
+    """A floating tensor in another type, which must be able to hold it."""
+    if dtype is None or not jnp.issubdtype(value.dtype, jnp.floating):
+        return value
+    with np.errstate(over="ignore"):
+        result = value.astype(weight_type(dtype))
+    if (np.isinf(result) & np.isfinite(value)).any():
+        raise CheckpointError(f"{name} has values too large for {result.dtype}")
+    return result
 
 
 def on_host(array: jax.Array | np.ndarray) -> np.ndarray:
@@ -101,19 +124,12 @@ def _names(name: str, weight: nnx.Variable) -> list[str]:
     return [f"{experts}.{index}.{matrix}.weight" for index in range(weight.shape[0])]
 
 
-def _listed(names: set[str], shown: int = 4) -> str:
+def listed(names: set[str], shown: int = 4) -> str:
     more = f" and {len(names) - shown} more" if len(names) > shown else ""
     return f"tensor{'s' * (len(names) > 1)} {', '.join(sorted(names)[:shown])}{more}"
 
 
-def _check(tensor: Tensor, weight: Any, label: str) -> None:
-    if tensor.shape != (shape := tuple(weight.shape[isinstance(weight, PerExpert) :])):
-        raise CheckpointError(f"{label} has shape {tensor.shape}, but the config implies {shape}")
-    if jnp.issubdtype(tensor.dtype, jnp.floating) != jnp.issubdtype(weight.dtype, jnp.floating):
-        raise CheckpointError(f"{label} has the unsupported type {tensor.dtype}")
-
-
-def _on_device(tensor: Tensor, dtype: np.dtype, sharding: jax.sharding.Sharding | None) -> Any:
+def on_device(tensor: Tensor, dtype: np.dtype, sharding: jax.sharding.Sharding | None) -> Any:
     def read(index: Any) -> np.ndarray:
         # Always a copy: on CPU, JAX may adopt the buffer, and the file behind it can change.
         return np.array(tensor[index], dtype, order="C")

@@ -14,6 +14,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specdec import checkpoints
+from specdec.checkpoints.drafter import check_drafter_config
+from specdec.checkpoints.source import Found, find
+from specdec.checkpoints.target import read_target_config
+from specdec.checkpoints.weights import weight_type
 from specdec.drafters.base import Drafter, Plain
 from specdec.drafters.model import ModelDrafter
 from specdec.drafters.mtp import without_index_share
@@ -27,6 +31,7 @@ from specdec.text.tokenizer import Tokenizer
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED_DRAFTER = Path(__file__).parents[1] / "bundled" / "SmolLM2-135M-Instruct"
+_NAMED = ("none", "ngram", "mtp")
 _DEFAULT_SHAPE, _DEFAULT_NORM = ("llama", 30), 0xCF586674
 """The default target's family and depth, and a checksum of its tensor `norm.weight`."""
 
@@ -50,13 +55,14 @@ def load(
     index_share: bool = True,
 ) -> Loaded:
     tree = None if tree is None else tree_shape(*tree)
-    folder, place = checkpoints.resolve(source), partial(weight_sharding, layout)
+    name, why = "none" if drafter is None else drafter, ""
+    dtype, place = None if dtype is None else weight_type(dtype), partial(weight_sharding, layout)
+    folder, draft = _fetch(source, name, taps)
     with ThreadPoolExecutor() as threads:  # one waits for the interpreter, the other for memory
         reading = threads.submit(_read_tokenizer, folder)
         target = checkpoints.load_target(folder, dtype=dtype, place=place)
     tokenizer, fault = reading.result()
 
-    name, why = "none" if drafter is None else drafter, ""
     notes: list[str] = []
     if name == "auto":
         if str(source) == DEFAULT_TARGET or _is_default_target(target):
@@ -65,8 +71,7 @@ def load(
             name, why = "mtp", " (auto: the checkpoint has MTP weights)"
         else:
             name, why = "ngram", " (auto: no bundled drafter, and no MTP weights)"
-    if taps is not None and (isinstance(name, Drafter) or name in ("none", "ngram", "mtp")):
-        raise SpecdecError("taps can be chosen only for a checkpoint of EAGLE-3, DFlash or DSpark")
+    _check_taps(name, taps)
     match name:
         case Drafter():
             chosen = name
@@ -77,10 +82,10 @@ def load(
         case "mtp":
             chosen, notes = checkpoints.load_mtp(folder, target, place=place)
         case _:
-            draft_folder = checkpoints.resolve(name)
-            chosen, notes = checkpoints.load_drafter(draft_folder, target, place=place, taps=taps)
+            draft = draft or find(name)
+            chosen, notes = checkpoints.load_drafter(draft.folder, target, place=place, taps=taps)
             if isinstance(chosen, ModelDrafter):
-                _check_tokenizers(draft_folder, tokenizer)
+                _check_tokenizers(draft.fetch_tokenizer(), tokenizer)
 
     method = name if name in ("none", "ngram") else type(chosen).__name__.lower()
     notes = [
@@ -93,6 +98,26 @@ def load(
     chosen = chosen if index_share else without_index_share(chosen)
     chosen = chosen if tree is None else Tree(chosen, *tree)
     return Loaded(target, chosen, tokenizer, notes, fault)
+
+
+def _fetch(
+    source: str | PathLike, drafter: str | PathLike | Drafter, taps: Sequence[int] | None
+) -> tuple[Path, Found | None]:
+    """The target's folder and the drafter's checkpoint. Both configs pass before a weight moves."""
+    _check_taps(drafter, taps)
+    target, draft = find(source), None
+    config = read_target_config(target.folder)
+    if not isinstance(drafter, Drafter) and drafter not in ("auto", *_NAMED):
+        draft = find(drafter)
+        check_drafter_config(draft.folder, config, taps)
+        draft.fetch_weights()
+    target.fetch_tokenizer()
+    return target.fetch_weights(), draft
+
+
+def _check_taps(drafter: str | PathLike | Drafter, taps: Sequence[int] | None) -> None:
+    if taps is not None and (isinstance(drafter, Drafter) or drafter in _NAMED):
+        raise SpecdecError("taps can be chosen only for a checkpoint of EAGLE-3, DFlash or DSpark")
 
 
 def _read_tokenizer(folder: Path) -> tuple[Tokenizer | None, str | None]:

@@ -85,6 +85,9 @@ class Transformer(Target):
 class DecoderFamily(Family):
     layers: Callable[[JsonConfig], Layers]
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keys", layer_keys.KEYS.union(self.keys))
+
     def read(self, config: JsonConfig, **known: Any) -> DecoderConfig:
         layers = self.layers(config)
         # Qwen's recipe for long context adds YaRN and leaves max_position_embeddings as it was.

@@ -13,5 +13,6 @@ def layers(config: JsonConfig) -> Layers:
 FAMILY = DecoderFamily(
     architecture="DeepseekV2ForCausalLM",
     layers=layers,
+    keys=mla.KEYS | mlp.ROUTED_KEYS,
     defaults={"n_shared_experts": 2, "max_position_embeddings": 2048},
 )

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1: latent attention, and experts routed by sigmoids with a correction bias."""
+"""DeepSeek-V3, R1 and Kimi K2: latent attention, and experts routed by sigmoids with a bias."""
 
 from specdec.families.decoder import DecoderFamily
 from specdec.families.keys import mla, mlp
@@ -12,7 +12,9 @@ def layers(config: JsonConfig) -> Layers:
 
 FAMILY = DecoderFamily(
     architecture="DeepseekV3ForCausalLM",
+    aliases=("kimi_k2",),
     layers=layers,
+    keys=mla.KEYS | mlp.ROUTED_KEYS,
     defaults={
         "n_shared_experts": 1,
         "n_group": 8,

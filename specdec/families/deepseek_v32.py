@@ -15,6 +15,7 @@ def layers(config: JsonConfig) -> Layers:
 FAMILY = DecoderFamily(
     architecture="DeepseekV32ForCausalLM",
     layers=layers,
+    keys=indexer.KEYS | mlp.ROUTED_KEYS,
     defaults={
         "n_shared_experts": 1,
         "n_group": 8,

@@ -1,6 +1,6 @@
 """What the file of a model family says: its config's keys, its tensors' names and its layers."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,8 @@ class Family:
     A weight's tensor is named by its attributes, joined by dots.
 
     Attributes:
+        keys: Those that `read` uses or knows to be harmless. Any other is reported.
+        aliases: Other values of `model_type` for the very same model.
         defaults: Those of transformers' config class. Sizes have none: a config must state them.
         prefix: Comes before every tensor's name but the head's, unless a bare model was saved.
         embedding: The weight that a tied head is.
@@ -28,6 +30,8 @@ class Family:
     """
 
     architecture: str
+    keys: Collection[str]
+    aliases: tuple[str, ...] = ()
     defaults: Mapping[str, Any] = field(default_factory=dict)
     prefix: str = "model."
     embedding: str = "embed_tokens.weight"

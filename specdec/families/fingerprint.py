@@ -39,7 +39,8 @@ def _name(weight: tuple[jax.tree_util.KeyPath, Any]) -> list[tuple[int, str]]:
 def _stated(config: Any) -> Any:
     """Leaves out defaults, so that a setting added later renames no model."""
     if dataclasses.is_dataclass(config):
-        values = ((field, getattr(config, field.name)) for field in dataclasses.fields(config))
+        fields = (f for f in dataclasses.fields(config) if f.metadata.get("in_fingerprint", True))
+        values = ((field, getattr(config, field.name)) for field in fields)
         return sorted((field.name, _stated(x)) for field, x in values if x != field.default)
     if isinstance(config, tuple):
         return list(map(_stated, config))

@@ -7,12 +7,13 @@ from specdec.families.keys.layers import Layers, stack
 
 
 def layers(config: JsonConfig) -> Layers:
-    return stack(config, mla.read(config), mlp.read_routed(config, "sigmoid"))
+    return stack(config, mla.read(mla.with_one_epsilon(config)), mlp.read_routed(config, "sigmoid"))
 
 
 FAMILY = DecoderFamily(
     architecture="Glm4MoeLiteForCausalLM",
     layers=layers,
+    keys=mla.KEYS | mlp.ROUTED_KEYS,
     defaults={
         "n_shared_experts": 1,
         "routed_scaling_factor": 1.8,

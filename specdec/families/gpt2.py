@@ -118,6 +118,14 @@ class GPT2Family(Family):
 
 FAMILY = GPT2Family(
     architecture="GPT2LMHeadModel",
+    keys={
+        *_ALIASES,
+        *_ALIASES.values(),
+        *("n_inner", "layer_norm_epsilon", "activation_function", "add_cross_attention"),
+        *("scale_attn_weights", "scale_attn_by_inverse_layer_idx"),
+        *("n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn"),
+        *(f"summary_{x}" for x in ("type", "use_proj", "activation", "proj_to_labels")),
+    },
     defaults={"tie_word_embeddings": True},
     prefix="transformer.",
     embedding="wte.weight",

@@ -13,5 +13,6 @@ def layers(config: JsonConfig) -> Layers:
 FAMILY = DecoderFamily(
     architecture="Qwen2ForCausalLM",
     layers=layers,
+    keys=gqa.KEYS,
     defaults={"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28},
 )

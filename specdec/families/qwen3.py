@@ -13,6 +13,7 @@ def layers(config: JsonConfig) -> Layers:
 FAMILY = DecoderFamily(
     architecture="Qwen3ForCausalLM",
     layers=layers,
+    keys=gqa.KEYS,
     defaults={
         "max_position_embeddings": 32768,
         "sliding_window": 4096,

@@ -24,8 +24,9 @@ DECODERS = {name: one for name, one in FAMILIES.items() if isinstance(one, Decod
 
 
 def family_name(config: JsonConfig) -> str:
-    config.text("model_type")
-    return config.choice("model_type", *FAMILIES)
+    stated = config.text("model_type")
+    aliased = (name for name, family in FAMILIES.items() if stated in family.aliases)
+    return next(aliased, None) or config.choice("model_type", *FAMILIES)
 
 
 def read_target(config: JsonConfig, *, tied: bool, eos_ids: tuple[int, ...]) -> TargetConfig:

@@ -4,7 +4,7 @@ Every layer has its own config, so sliding windows and leading dense layers need
 A stored fingerprint holds the fields' names, so they are part of a format: never rename one.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -59,7 +59,8 @@ class MLAConfig:
     rope: RopeConfig = RopeConfig(interleaved=True)
     mscale: float = 1.0
     """YaRN's correction, which enters the softmax scale squared."""
-    latent_eps: float = 1e-6
+    latent_eps: float = field(default=1e-6, metadata={"in_fingerprint": False})
+    """Stored fingerprints name a GLM model alike with transformers' value and with its own."""
     bias: bool = False
     """On the projections into the latents, and on the output."""
     indexer: IndexerConfig | None = None

@@ -1,8 +1,10 @@
-"""Drafter layouts.
+"""Drafter formats.
 
-tests/parity holds one layout of each method to its reference. Here the same drafter is spelled in
-each other layout, and must load as the same module.
+tests/parity holds one format of each method to its reference. Here the same drafter is spelled in
+each other format, and must load as the same module.
 """
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +17,8 @@ from specdec.testing.tiny import tiny_drafter, tiny_target
 from tests.checkpoints.helpers import ABSENT, assert_same_weights, refused, write
 from tests.parity import loaded
 from tests.parity.recordings import Recording, write_checkpoint
+
+IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 def respell(folder, name, rename=str, **keys):
@@ -37,11 +41,18 @@ def assert_loads_as(name, folder):
 
 
 @pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "LlamaForCausalLMEagle3"])
-def test_eagle3_in_the_original_layout(architecture, tmp_path):
+def test_eagle3_in_the_original_format(architecture, tmp_path):
     assert_loads_as("eagle3", respell(tmp_path, "eagle3", midlayer, architectures=[architecture]))
 
 
-def test_eagle3_in_deepspecs_layout(tmp_path):
+@pytest.mark.parametrize(("rename", "depth"), [(midlayer, 7), (midlayer, 32), (str, 7)])
+def test_eagle3_has_one_layer_though_its_config_repeats_a_targets_depth(rename, depth, tmp_path):
+    keys = {"num_hidden_layers": depth, "layer_types": ["full_attention"] * depth}
+    keys |= {"architectures": ["LlamaForCausalLMEagle3"]}
+    assert_loads_as("eagle3", respell(tmp_path, "eagle3", rename, **keys))
+
+
+def test_eagle3_in_deepspecs_format(tmp_path):
     keys = {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": [0, 1, 3, 5]}
     keys |= {"num_target_layers": 7, "draft_vocab_size": 29, "fc_norm": True, "norm_output": True}
     assert_loads_as("eagle31", respell(tmp_path, "eagle31", **keys))
@@ -51,6 +62,8 @@ def test_eagle3_in_deepspecs_layout(tmp_path):
 def test_eagle3_with_mla(rename, tmp_path):
     target = loaded.target("deepseek_v3")
     expected = tiny_drafter("eagle3", target)
+    (layer,) = expected.config.layers
+    layer = replace(layer, attention=replace(layer.attention, latent_eps=layer.norm_eps))
     config = Recording.load("deepseek_v3").config | {
         "architectures": ["Eagle3DeepseekV2ForCausalLM"],
         "model_type": "kimi_k2",
@@ -58,11 +71,11 @@ def test_eagle3_with_mla(rename, tmp_path):
         "first_k_dense_replace": 0,
         "intermediate_size": expected.config.layers[0].mlp.width,
         "draft_vocab_size": expected.config.vocab.draft_size,
-        "eagle_config": {"eagle_aux_hidden_state_layer_ids": list(expected.taps)},
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in expected.taps]},
     }
     tensors = {rename(name): tensor for name, tensor in named_tensors(expected).items()}
     drafter, _ = load_drafter(write_checkpoint(tmp_path, config, tensors), target)
-    assert drafter.config == expected.config
+    assert drafter.config == replace(expected.config, layers=(layer,))
     assert_same_weights(drafter, expected)
 
 
@@ -82,8 +95,38 @@ DSPARK |= {"enable_confidence_head": True, "confidence_head_with_markov": True}
     ],
     ids=["DeepSpec", "SpecForge", "SpecForge by projector"],
 )
-def test_dspark_in_other_layouts(keys, tmp_path):
+def test_dspark_in_other_formats(keys, tmp_path):
     assert_loads_as("dspark", respell(tmp_path, "dspark", block_size=3, **keys))
+
+
+def test_dflash_in_angelslims_format(tmp_path):
+    keys = {"architectures": ["QwenDFlashDraftModel"], "num_anchors": 512, "loss_decay_gamma": 7.0}
+    assert_loads_as("dflash_full", write(tmp_path, "dflash_full", **keys))
+
+
+@pytest.mark.parametrize(
+    "names", [{}, {"fc": "context_proj", "hidden_norm": "context_norm", "norm": "final_norm"}]
+)
+def test_dflash_in_torchspecs_format_where_num_target_layers_counts_taps(names, tmp_path):
+    recording = Recording.load("dflash_full")
+    keys = recording.config | recording.config["dflash_config"] | {"dflash_config": None}
+    keys |= {"model_type": "dflash", "target_num_hidden_layers": keys["num_target_layers"]}
+    keys["num_target_layers"] = len(keys["target_layer_ids"])
+    renamed = {f"{ours}.weight": f"{theirs}.weight" for ours, theirs in names.items()}
+    tensors = {renamed.get(name, name): x for name, x in recording.tensors().items()}
+    assert_loads_as("dflash_full", write_checkpoint(tmp_path, keys, tensors))
+
+
+def test_speculators_dspark_without_sample_from_anchor_leaves_the_first_slot_out(tmp_path):
+    def stating(drafts):
+        proposal = {"proposal_methods": [{"speculative_tokens": drafts}]}
+        keys = {"block_size": 8, "sample_from_anchor": ABSENT, "speculators_config": proposal}
+        return write(tmp_path, "dspark", **keys)
+
+    drafter, _ = load_drafter(stating(7), loaded.target("llama"))
+    assert (drafter.config.sample_from_anchor, drafter.max_draft_tokens) == (False, 7)
+    with refused("speculative_tokens", "sample_from_anchor"):
+        load_drafter(stating(8), loaded.target("llama"))
 
 
 def test_deepspecs_dflash_drafts_from_the_anchors_slot(tmp_path):
@@ -98,11 +141,12 @@ def test_deepspecs_dflash_drafts_from_the_anchors_slot(tmp_path):
     ("name", "keys", "window", "causal"),
     [
         ("dflash_full", {"causal": True}, None, True),
+        ("dflash_full", {"causal_head": True}, None, True),
         ("dflash_full", {"use_swa": True, "swa_window_size": 8}, 8, False),
         ("dflash_full", {"use_swa": True, "swa_window_size": 8, "causal": True}, 8, True),
     ],
 )
-def test_dflashs_masks_as_vllm_spells_them(name, keys, window, causal, tmp_path):
+def test_dflashs_masks_as_vllm_and_jetspec_spell_them(name, keys, window, causal, tmp_path):
     section = Recording.load(name).config["dflash_config"] | keys
     drafter, _ = load_drafter(write(tmp_path, name, dflash_config=section), loaded.target("qwen3"))
     assert {layer.attention.window for layer in drafter.config.layers} == {window}
@@ -132,6 +176,10 @@ def test_dflash_without_layer_ids_spreads_its_taps(tmp_path):
         ({"aux_hidden_state_layer_ids": [0, 3, 6]}, (0, 3, 6)),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 3, 5]}}, (2, 4, 6)),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 3, 7]}}, (2, 3, 7)),
+        ({"eagle_config": {IDS: [2, 3, 6]}}, (3, 4, 7)),
+        ({"eagle_config": {IDS: [0, 3, 5]}}, (1, 4, 6)),
+        ({"eagle_config": {IDS: [1, 3, 5]}, IDS: [2, 4, 6]}, (2, 4, 6)),
+        ({"eagle_config": {IDS: [2, 4, 6]}, IDS: [2, 4, 6]}, (2, 4, 6)),
     ],
 )
 def test_each_key_counts_layers_in_its_own_way(keys, taps, tmp_path):
@@ -194,6 +242,18 @@ def test_an_extra_norm_is_not_ignored(name, extra, tmp_path):
         ("dflash_full", {"architectures": ["K3DSparkModel"]}, "DSpark with MLA"),
         ("dflash_full", {"projector_type": "domino"}, "Domino"),
         ("dflash_full", {"projector_type": "other"}, "other"),
+        ("dflash_full", {"is_causal": False, "causal_head": True}, "disagree"),
+        ("dflash_full", {"is_neox_style": False}, "is_neox_style"),
+        ("dflash_full", {"attention_mode": "mla"}, "attention_mode"),
+        ("dflash_full", {"attention_value_scale": 0.7}, "attention_value_scale"),
+        ("dflash_full", {"use_gemma_norm": True}, "use_gemma_norm"),
+        ("dspark", {"dspark_bonus_anchor": True}, "dspark_bonus_anchor"),
+        ("dspark", {"dflash_config": {"novelty": True}}, "novelty"),
+        ("eagle3", {"eagle_config": {"layer_ids": [1, 2, 3]}}, "layer_ids"),
+        ("eagle3", {"eagle_config": {IDS: [1, 2, 3]}, IDS: [1, 2, 4]}, "disagree"),
+        ("eagle3", {"num_aux_hidden_states": 4}, "num_aux_hidden_states"),
+        ("eagle3", {"parallel_drafting": True}, "parallel_drafting"),
+        ("eagle1", {"final_logit_softcapping": 30}, "final_logit_softcapping"),
         ("dflash_sliding", {"sliding_window": None}, "sliding_window"),
         ("dflash_sliding", {"sliding_window": 2}, "sliding_window"),
     ],

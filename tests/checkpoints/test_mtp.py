@@ -34,6 +34,13 @@ def test_a_stripped_checkpoint_loads_but_has_no_mtp(strip, tmp_path):
         load_mtp(tmp_path, target)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_layer_that_the_config_does_not_count_is_still_found(tmp_path):
+    target = load_target(write(tmp_path, NAME, num_nextn_predict_layers=0), dtype="float32")
+    assert_same_weights(target, loaded.target(NAME))
+    assert_same_weights(load_mtp(tmp_path, target)[0], loaded.pair(NAME)[1])
+
+
 def test_each_missing_tensor_is_named(tmp_path):
     for name in (k for k in MTP_TENSORS if ".experts." not in k or ".experts.0." in k):
         with refused(f"missing tensor {name}"):

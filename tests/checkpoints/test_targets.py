@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specdec.checkpoints import load_target, save_target, tensors
+from specdec.checkpoints import has_mtp, load_target, save_target, tensors
 from specdec.checkpoints.weights import named_tensors
 from tests.checkpoints.helpers import (
     ABSENT,
@@ -173,7 +173,7 @@ def test_each_missing_tensor_is_named(tmp_path):
         ({"model.extra_norm.weight": np.ones(32, "f")}, ["unknown", "model.extra_norm.weight"]),
         ({DOWN: np.ones((44, 32), "f")}, [DOWN, "(44, 32)", "(32, 44)"]),
         ({DOWN: np.ones((32, 44), "i")}, [DOWN, "int32"]),
-        ({DOWN: np.ones((32, 44), "b")}, [DOWN, "I8"]),
+        ({DOWN: np.ones((32, 44), "b")}, [DOWN, "int8"]),
         ({f"{DOWN}_scale_inv": np.ones((1, 1), "f")}, ["unknown", f"{DOWN}_scale_inv"]),
     ],
 )
@@ -182,15 +182,29 @@ def test_a_wrong_tensor_is_named(changes, words, tmp_path):
         load_target(write(tmp_path, "llama3", changes))
 
 
-def test_layers_beyond_the_config_are_not_mistaken_for_mtp(tmp_path):
-    with refused("unknown", "model.layers.2."):
-        load_target(write(tmp_path, "llama3", num_hidden_layers=2))
+@pytest.mark.parametrize(
+    ("changes", "depth", "unused"),
+    [
+        ({"num_hidden_layers": 2}, 2, "model.layers.2."),
+        ({"tensors": {"v_head.summary.weight": np.ones((1, 32), "f")}}, 3, "v_head"),
+    ],
+)
+def test_what_lies_outside_the_model_is_skipped_with_a_warning(changes, depth, unused, tmp_path):
+    with pytest.warns(UserWarning, match=unused):
+        assert load_target(write(tmp_path, "llama3", **changes)).config.depth == depth
+    assert not has_mtp(tmp_path)
+
+
+def test_tied_tensors_may_be_stored_as_the_head_alone(tmp_path):
+    embedding = Recording.load("llama3").tensors()["model.embed_tokens.weight"]
+    moved = {"model.embed_tokens.weight": ABSENT, "lm_head.weight": embedding}
+    assert_same_weights(load_target(write(tmp_path, "llama3", moved)), loaded.target("llama3"))
 
 
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
-        ("llama3", "model_type", "gpt2"),
+        ("llama3", "model_type", "qwen3_moe"),
         ("llama3", "model_type", ABSENT),
         ("llama3", "hidden_act", "gelu"),
         ("llama3", "hidden_size", "32"),

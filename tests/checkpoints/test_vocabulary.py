@@ -65,8 +65,9 @@ def test_a_drafter_of_another_width_cannot_borrow(tmp_path):
 @pytest.mark.parametrize("compact", [False, True])
 def test_the_map_holds_offsets_and_survives_saving(compact, tmp_path):
     target = loaded.target("llama")
-    drafter, _ = load_drafter(eagle3(tmp_path), target)
+    drafter, _ = load_drafter(eagle3(tmp_path / "theirs"), target)
     np.testing.assert_array_equal(drafter.vocab, KEPT)
+    tmp_path /= "ours"
     stored = load_file(
         save_drafter(drafter, target, tmp_path, compact=compact) / "model.safetensors"
     )

@@ -9,11 +9,16 @@ from specdec.families.keys.json_config import JsonConfig
 from specdec.layers.config import GQAConfig
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+KEYS = {
+    *("num_key_value_heads", "head_dim", "attention_bias", "rope_interleaved", "is_neox_style"),
+    *("layer_types", "use_sliding_window", "sliding_window", "max_window_layers"),
+}
 
 
 def read(config: JsonConfig, *, qk_norm: bool = False, qkv_bias: bool = False) -> list[GQAConfig]:
     """Each layer's. `qkv_bias` puts biases on q, k and v alone, whatever `attention_bias` says."""
     config.choice("rope_interleaved", False)
+    config.choice("is_neox_style", True)
     heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
     head_dim = config.size("head_dim", config.size("hidden_size") // heads)

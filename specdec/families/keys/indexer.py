@@ -12,6 +12,10 @@ _INDEXED = ("indexed_attention", "deepseek_sparse_attention", "full_attention")
 """What `layer_types` may call a sparse layer."""
 
 _FULL, _SHARED = "full", "shared"
+KEYS = mla.KEYS | {
+    *("index_n_heads", "index_head_dim", "index_topk", "indexer_rope_interleave", "indexer_types"),
+    *("index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"),
+}
 
 
 def read(config: JsonConfig, *, interleaved: bool) -> list[MLAConfig]:

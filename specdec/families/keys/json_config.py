@@ -47,6 +47,12 @@ class JsonConfig:
     def section(self, key: str) -> "JsonConfig":
         return JsonConfig(self._get(key, {}, "an object", lambda x: type(x) is dict), self.where)
 
+    def sections(self, key: str) -> list["JsonConfig"]:
+        def valid(value: Any) -> bool:
+            return type(value) is list and all(type(item) is dict for item in value)
+
+        return [JsonConfig(x, self.where) for x in self._get(key, [], "a list of objects", valid)]
+
     def size(self, key: str, default: int = _REQUIRED) -> int:
         return self._get(key, default, "a positive integer", lambda x: _is_count(x) and x > 0)
 

@@ -9,6 +9,14 @@ from specdec.layers.config import GQAConfig, LayerConfig, MLAConfig, MLPConfig, 
 
 type Layers = tuple[LayerConfig, ...]
 
+KEYS = {
+    *("hidden_size", "num_hidden_layers", "num_attention_heads", "rms_norm_eps"),
+    *("intermediate_size", "mlp_bias", "hidden_act", "max_position_embeddings"),
+    *("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
+    "original_max_position_embeddings",
+}
+"""Those of every decoder, whatever its attention."""
+
 
 def stack(
     config: JsonConfig,

@@ -8,6 +8,23 @@ from specdec.families.keys.gqa import FULL
 from specdec.families.keys.json_config import JsonConfig
 from specdec.layers.config import MLAConfig
 
+LATENT_EPS = "latent_norm_eps"
+"""specdec's own key. DeepSeek's code fixes the value at 1e-6, whatever `rms_norm_eps` says."""
+KEYS = {
+    *("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    *("rope_interleave", "attention_bias", "layer_types"),
+    LATENT_EPS,
+    *("num_key_value_heads", "head_dim", "qk_head_dim"),  # the others determine these
+}
+
+
+def with_one_epsilon(config: JsonConfig) -> JsonConfig:
+    """For models whose trainer gives the latents' norms `rms_norm_eps`, like all the others.
+
+    Z.ai's (slime) and TorchSpec do, and vLLM and SGLang serve them so. transformers does not.
+    """
+    return config.over({LATENT_EPS: config.number("rms_norm_eps", 1e-6)})
+
 
 def read(config: JsonConfig, kinds: Sequence[str] = (FULL,)) -> list[MLAConfig]:
     """Each layer's. `kinds` are what `layer_types` may call it."""
@@ -27,6 +44,7 @@ def read(config: JsonConfig, kinds: Sequence[str] = (FULL,)) -> list[MLAConfig]:
         value_dim=config.size("v_head_dim"),
         rope=rotation,
         mscale=mscale,
+        latent_eps=config.number(LATENT_EPS, 1e-6),
         bias=config.flag("attention_bias"),
     )
     return [attention] * count
@@ -42,4 +60,5 @@ def write(attention: MLAConfig) -> dict[str, Any]:
         "v_head_dim": attention.value_dim,
         "rope_interleave": attention.rope.interleaved,
         "attention_bias": attention.bias,
+        LATENT_EPS: attention.latent_eps,
     }

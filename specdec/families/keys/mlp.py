@@ -8,6 +8,12 @@ from specdec.layers.config import MLPConfig, MoEConfig
 
 type Scoring = Literal["softmax", "sigmoid"]
 
+ROUTED_KEYS = {
+    *("mlp_layer_types", "first_k_dense_replace", "moe_layer_freq", "moe_intermediate_size"),
+    *("n_routed_experts", "n_shared_experts", "num_experts_per_tok", "n_group", "topk_group"),
+    *("scoring_func", "topk_method", "norm_topk_prob", "routed_scaling_factor"),
+}
+
 
 def read_dense(config: JsonConfig) -> list[MLPConfig]:
     return [_read_mlp(config)] * config.size("num_hidden_layers")

@@ -10,8 +10,7 @@ from specdec.layers.config import RopeConfig
 _KEYS = {"rope_type", "rope_theta", "partial_rotary_factor"}
 _SCALING_KEYS = {"factor", "original_max_position_embeddings"}
 _KEYS_OF = {
-    # Left over from a scaling that was switched off; transformers skips them too.
-    "default": None,
+    "default": set[str](),
     "llama3": {"low_freq_factor", "high_freq_factor"},
     "yarn": {
         *("beta_fast", "beta_slow", "truncate", "finetuned"),
@@ -30,10 +29,12 @@ def read(config: JsonConfig, *, interleaved: bool = False) -> tuple[RopeConfig, 
     plain = RopeConfig(theta=rope.number("rope_theta", 10_000.0), interleaved=interleaved)
     if plain.theta <= 1:
         raise rope.error(f"rope_theta must be above 1, not {plain.theta}")
-    if (own_keys := _KEYS_OF[kind]) is None:
-        return plain, 1.0
+    # Those of any kind may be left over from a scaling that was switched off.
+    own_keys = _KEYS_OF.get(kind) or set().union(*_KEYS_OF.values())
     if unknown := rope.values.keys() - _KEYS - _SCALING_KEYS - own_keys:
         raise rope.error(f"{kind} RoPE has no option {', '.join(sorted(unknown))}")
+    if kind == "default":
+        return plain, 1.0
 
     factor, length = rope.number("factor"), "original_max_position_embeddings"
     if factor < 1:

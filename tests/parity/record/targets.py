@@ -38,6 +38,7 @@ MLA = BASE | {
     "num_experts_per_tok": 3,
 }
 GROUPS = {"n_group": 4, "topk_group": 2}
+GLM = {"latent_norm_eps": 1e-6}  # tells specdec the value that transformers fixes
 MTP = {"num_nextn_predict_layers": 1}
 # With few heads, ReLU makes whole scores exactly 0 and the choice would hang on tie-breaking.
 INDEXER = {"index_topk": 6, "index_n_heads": 14, "index_head_dim": 16}
@@ -77,13 +78,14 @@ CASES = {
     | GROUPS
     | {"model_type": "deepseek_v3", "rope_interleave": False, "norm_topk_prob": False}
     | {"attention_bias": True, "num_nextn_predict_layers": 0},
-    "glm4_moe_lite": MLA | MTP | {"model_type": "glm4_moe_lite", "rope_theta": 1e6},
+    "glm4_moe_lite": MLA | MTP | GLM | {"model_type": "glm4_moe_lite", "rope_theta": 1e6},
     "deepseek_v32": MLA
     | GROUPS
     | MTP
     | INDEXER
     | {"model_type": "deepseek_v32", "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "glm_moe_dsa": MLA
+    | GLM
     | MTP
     | INDEXER
     | {"model_type": "glm_moe_dsa", "num_hidden_layers": 5}
