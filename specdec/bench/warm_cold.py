@@ -52,9 +52,9 @@ def probe(
 
     >>> from specdec import NGram, testing
     >>> engine = Engine(testing.tiny_target(), NGram(), batch_size=1, greedy_only=True)
-    >>> *_, blind, off = probe(engine, [[1, 2, 3, 4] * 20], SamplingParams(max_new_tokens=4))
+    >>> *_, blind, off = probe(engine, [[1, 2] * 125], SamplingParams(max_new_tokens=4))
     >>> (blind.name, blind.reused), (off.name, off.reused)
-    (('separate-blind', 0.8), ('reuse off', 0.0))
+    (('separate-blind', 0.768), ('reuse off', 0.0))
     """
     params = params or SamplingParams(max_new_tokens=128)
     if not engine.options.chat:

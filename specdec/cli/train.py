@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from specdec import checkpoints
 from specdec.checkpoints.folder import check_writable
+from specdec.cli import flags
 from specdec.cli.output import remark
 from specdec.drafters.dflash import DFlash
 from specdec.drafters.dspark import DSpark
@@ -19,6 +20,8 @@ from specdec.drafters.mtp import MTP
 from specdec.engine.loading import DEFAULT_TARGET
 from specdec.errors import CheckpointError, SpecdecError, whole_number
 from specdec.families.target import Target
+from specdec.text.chat import ChatOptions
+from specdec.text.files import place
 from specdec.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # optax and orbax take seconds to import, which the other commands should not pay
@@ -42,12 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--report-every", type=int, default=500, metavar="STEPS", help="measure and save")
 
     add = parser.add_argument_group("data").add_argument
-    add("--data", metavar="FILE", help="JSON Lines or text; default: the target writes prompts")
+    add("--data", metavar="FILE", help="rows or text; default: the target writes prompts")
     add("--keep-answers", action="store_true", help="learn the file's answers, not the target's")
     add("--own-prompts", type=int, metavar="N", help="how many it writes (default: 32768)")
     add("--max-new-tokens", type=int, default=256, help="in an answer (default: %(default)s)")
     add("--answer-batch-size", type=int, metavar="N", help="default: 1024, or 32 on a CPU")
     add("--answers", type=_path, metavar="DIR", help="where runs share them (default: OUT/answers)")
+    flags.add_chat(parser)
 
     add = parser.add_argument_group("recipe", "docs/training.md gives the defaults").add_argument
     add("--steps", type=int)
@@ -73,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
     recipe = Recipe(**{name: value for name, value in given.items() if value is not None})
     _check(args)
-    stored = _claim(args)
+    chat, stored = flags.chat_of(args), _claim(args)
     folder = checkpoints.resolve(args.target)
     target = checkpoints.load_target(folder, dtype=args.dtype)
     recipe = dataclasses.replace(recipe, length=min(recipe.length, target.config.max_length))
@@ -83,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
     elif _method(drafter) != "eagle":  # which trains as EAGLE-3 does
         recipe = dataclasses.replace(recipe, method=_method(drafter))
 
-    tokenizer = _tokenizer(args, folder)
+    tokenizer = _tokenizer(args, folder, chat)
     rows = None if args.data is None else _rows(args, target, tokenizer, recipe)
     settings = _settings(args, tokenizer, rows)
     stored.check_same(origins(target, recipe, drafter), settings)
@@ -137,7 +141,7 @@ def _check(args: argparse.Namespace) -> None:
 
 def _claim(args: argparse.Namespace) -> "RunFolder":
     """Refuses an `--out` that holds anything but a run of this command. Writes nothing."""
-    from specdec.train.folder import RunFolder, is_answers
+    from specdec.train.folder import RunFolder, is_answers, visible
 
     out = check_writable(args.out)
     stored, answers, skipped = RunFolder(out / "state"), out / "answers", out / "skipped.txt"
@@ -147,7 +151,8 @@ def _claim(args: argparse.Namespace) -> "RunFolder":
     exported = (out / "config.json").exists()
     if exported and not stored.path.exists():
         raise SpecdecError(f"{out} holds a checkpoint that training would overwrite")
-    if not exported and answers.exists() and not is_answers(answers):
+    held = visible(answers) if answers.is_dir() else [answers]
+    if not exported and answers.exists() and not all(map(is_answers, held)):
         raise SpecdecError(f"{answers} is not from a run of specdec; choose another --out")
     if skipped.exists() and not re.match(rb"\w+ [0-9]+: |\Z", skipped.read_bytes()):
         raise SpecdecError(f"{skipped} is not from a run of specdec; choose another --out")
@@ -171,14 +176,24 @@ def _to_fine_tune(args: argparse.Namespace, folder: Path, target: Target) -> Neu
     return drafter
 
 
-def _tokenizer(args: argparse.Namespace, folder: Path) -> Tokenizer | None:
+def _tokenizer(args: argparse.Namespace, folder: Path, chat: ChatOptions) -> Tokenizer | None:
     try:
-        return Tokenizer.from_folder(folder)
+        found = Tokenizer.from_folder(folder)
     except CheckpointError as error:
         if args.data is None:
             raise
         remark(f"only rows of token ids can be used: {error}")
         return None
+    return found and Tokenizer(found.inner, chat)
+
+
+def _chat_name(tokenizer: Tokenizer | None) -> str:
+    """Stands for the chat flags, which shape the target's own prompts. Empty if there are none."""
+    from specdec.train.answers import digest
+
+    given = vars(tokenizer.defaults).items() if tokenizer else ()
+    chosen = {name: value for name, value in given if value is not None}
+    return f"chat-{digest(chosen)}" if chosen else ""
 
 
 def _method(drafter: NeuralDrafter) -> str:
@@ -205,6 +220,8 @@ def _settings(
     if rows is None:
         settings["own_prompts"] = args.own_prompts or _OWN_PROMPTS
         settings["chat_template"] = digest(tokenizer and tokenizer.inner.chat_template)
+        if chat := _chat_name(tokenizer):
+            settings["chat_template"] += chat
     else:
         settings["data"] = digest(*rows.prompts, *(x for one in rows.examples for x in one))
     if rows is None or rows.prompts:
@@ -217,7 +234,7 @@ def _account_for(args: argparse.Namespace, rows: "Rows") -> None:
     from specdec.train.folder import writing
 
     for bad in rows.skipped[:_SKIPPED_SHOWN]:
-        remark(f"{args.data}, line {bad.line}: skipped: {bad.reason}")
+        remark(f"{place(args.data, bad.line)}: skipped: {bad.reason}")
     if len(rows.skipped) > _SKIPPED_SHOWN:
         lines = (f"line {bad.line}: {bad.reason}\n" for bad in rows.skipped)
         with writing(path := args.out / "skipped.txt"):
@@ -225,6 +242,11 @@ def _account_for(args: argparse.Namespace, rows: "Rows") -> None:
             path.write_text("".join(lines), encoding="utf-8")
         remark(f"the rest are in {path}")
     remark(f"{args.data}: kept {rows.kept} rows and skipped {len(rows.skipped)}")
+    if rows.shortened:
+        first = place(args.data, rows.shortened[0])
+        remark(
+            f"{len(rows.shortened)} of them lose the end of an answer to --length; first {first}"
+        )
     if args.keep_answers and rows.prompts:
         remark(f"{len(rows.prompts)} of them have no answer to keep, so the target gives one")
 
@@ -241,8 +263,9 @@ def _examples(
 
     notes = stored.notes()
     kind = FirstAnswers if notes and notes.get("settings") is None else Answers
+    folder = args.answers or args.out / "answers"
     answers = kind(
-        *(target, tokenizer, args.answers or args.out / "answers"),
+        *(target, tokenizer, folder / _chat_name(tokenizer) if rows is None else folder),
         length=recipe.length,
         max_new_tokens=args.max_new_tokens,
         batch_size=args.answer_batch_size,

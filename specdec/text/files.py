@@ -12,6 +12,7 @@ import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,9 @@ _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, "
 _PARQUET = (".parquet", ".pq")
 _WRAPPERS = ("data", "rows", "prompts", "examples", "instances", "items", "records", "train")
 """Keys under which an object may hold a file's rows."""
+_SEPARATORS = "\x1f,;\t|"
+"""The first is in no text, so a single column keeps its commas."""
+_HEADER_WITHIN, _HEADER_CHARACTERS = 10, 1 << 16
 _GAP = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -160,27 +164,37 @@ def _values(text: str, start: int, end: int, path: Path) -> Iterator[tuple[int, 
 
 
 def _table(text: str, path: Path, keys: Collection[str]) -> Iterator[Record]:
-    """CSV, whose separator is the one that its header has."""
+    if not text.strip():
+        return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    header = text.lstrip().partition("\n")[0]
-    separator = max("\x1f,;\t|", key=header.count)  # the first, for a single column, is in no text
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
-    names: list[str] = []
-    line = 1
+    lines = io.StringIO(text)
+    top, names, dialect = _header(lines, path, keys)
+    if twice := [key for key in keys if names.count(key) > 1]:
+        raise SpecdecError(f"{path}, line {top}: two columns are named {twice[0]}")
+    reader, line = csv.reader(lines, strict=True, **dialect), top + 1
     try:
         for cells in reader:
-            if names and any(map(str.strip, cells)):
+            if any(map(str.strip, cells)):
                 yield Record(line, partial(_cells, names, cells))
-            elif any(map(str.strip, cells)):
-                names = [cell.strip().lower() for cell in cells]
-                if not any(key in names for key in keys):
-                    wanted = f"must name the columns, with one of {', '.join(keys)}"
-                    raise SpecdecError(f"{path}, line {line}: the first row {wanted}")
-                if twice := [key for key in keys if names.count(key) > 1]:
-                    raise SpecdecError(f"{path}, line {line}: two columns are named {twice[0]}")
-            line = reader.line_num + 1
+            line = top + reader.line_num + 1
     except csv.Error as error:
         raise SpecdecError(f"{path}, line {line}: not valid CSV ({error})") from None
+
+
+def _header(
+    lines: Iterator[str], path: Path, keys: Collection[str]
+) -> tuple[int, list[str], dict[str, Any]]:
+    """The first line that names a known column, its names, and how it separates them."""
+    for number, line in enumerate(islice(lines, _HEADER_WITHIN), 1):
+        if line.startswith("```"):
+            raise SpecdecError(f"{path}, line {number}: take the table out of its code fence")
+        for separator in _SEPARATORS:
+            (cells,) = csv.reader([line[:_HEADER_CHARACTERS]], delimiter=separator)
+            names = [cell.strip().strip('"').lower() for cell in cells]
+            if any(key in names for key in keys):
+                spaced = f"{separator} " in line
+                return number, names, {"delimiter": separator, "skipinitialspace": spaced}
+    raise SpecdecError(f"{path} needs a header that names one of the columns {', '.join(keys)}")
 
 
 def _cells(names: list[str], cells: list[str]) -> dict[str, str]:

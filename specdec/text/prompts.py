@@ -93,7 +93,7 @@ def _fields(value: Any) -> dict[str, Any]:
 def _row(fields: dict[str, Any], line: int, training: bool, answers: bool) -> Prompt:
     form = next((form for form in FORMS if form in fields), None)
     if form is None:
-        raise SpecdecError(f"the row has none of the keys {', '.join(FORMS)}")
+        raise SpecdecError(f"the row has a value for none of the keys {', '.join(FORMS)}")
     if form == "text" and "instruction" in fields and not training:
         form = "instruction"  # Alpaca's text holds the answer too
     category = unicodedata.normalize("NFC", str(fields.get("category", ""))).strip() or None

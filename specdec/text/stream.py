@@ -77,10 +77,9 @@ class _Decoder:
             self._start()
         if len(ids) > 1 and not self._pending:
             text = self._decode([*self._context, *ids])
-            if _BROKEN not in text and text.startswith(self._given):
-                new = text[len(self._given) :]
-                self._context = [*self._context, *ids] if not new else list(ids)
-                self._given = self._decode(self._context)
+            new = text[len(self._given) :]
+            if new and _BROKEN not in text and text.startswith(self._given):
+                self._context, self._given = list(ids), self._decode(ids)
                 return new
         return self._without_the_prompts("".join(map(self._step, ids)))
 

@@ -183,6 +183,7 @@ FILES = {
     "rows.jsonl.xz": lzma.compress(TWO),
     "commas.csv": f"id, Prompt \n1, {QUOTED}\n\n2,Café?\n,\n",
     "semicolons.csv": f"\ufeffprompt;id;\r\n{QUOTED};1;\r\nCafé?;2;\r\n",
+    "titled.csv": f'sep=;\nMy prompts, 2024\n\n"id";"prompt"\n1;{QUOTED}\n2;Café?',
     "one column.csv": f"prompt\n{PAIR[0]}\nCafé?",
     "tabs.tsv": f"id\ttext\n1\t{PAIR[0]}\n2\tCafé?".encode("utf-16"),
 }
@@ -218,7 +219,7 @@ def test_parquet_and_csv_hold_chats_and_ids(saved, tmp_path):
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("a.csv", "id,question\n1,a", "line 1: the first row must name the columns"),
+        ("a.csv", "id,question\n1,a", "needs a header that names one of the columns"),
         ("a.csv", "prompt,prompt\na,b", "two columns"),
         ("a.csv", 'id,prompt\n1,"a\nb"\n2,one, two', "line 4: the row has 3 cells for 2"),
         ("a.csv", 'id,prompt\n1,"a\n2,b', "line 2: not valid CSV"),
@@ -232,6 +233,11 @@ def test_parquet_and_csv_hold_chats_and_ids(saved, tmp_path):
 def test_a_bad_table_or_archive_is_refused(saved, name, data, cause):
     with pytest.raises(SpecdecError, match=cause):
         read_prompts(saved(data, name))
+
+
+def test_a_cell_keeps_the_space_that_it_starts_with(saved):
+    (row,) = read_rows(saved("prompt,completion\nthe river, runs", "a.csv"))
+    assert row.answer == [{"role": "assistant", "content": " runs"}]
 
 
 def test_an_alpaca_row_is_its_instruction_and_input(saved):

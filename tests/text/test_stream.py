@@ -115,7 +115,8 @@ def test_the_first_tokens_complete_no_stop_string(tokenizer, least, text):
 def test_a_long_output_is_not_decoded_again_and_again(tokenizer, monkeypatch, token):
     ids, decode, lengths = tokenizer.ids(token * 300), tokenizer.decode, []
     monkeypatch.setattr(tokenizer, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
-    assert streamed(tokenizer, ids, 1, prompt=tokenizer.ids("a"))[-1] == decode(ids)
+    for size in (1, 4):
+        assert streamed(tokenizer, ids, size, prompt=tokenizer.ids("a"))[-1] == decode(ids)
     assert max(lengths) < 50
 
 
