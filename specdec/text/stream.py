@@ -79,7 +79,7 @@ class _Decoder:
             text = self._decode([*self._context, *ids])
             new = text[len(self._given) :]
             if new and _BROKEN not in text and text.startswith(self._given):
-                self._context, self._given = list(ids), self._decode(ids)
+                self._follow(list(ids))
                 return new
         return self._without_the_prompts("".join(map(self._step, ids)))
 
@@ -104,14 +104,18 @@ class _Decoder:
         self._pending.append(token)
         if text and not text.endswith(_BROKEN):
             new = self._rest(text)
-            self._context, self._pending = self._pending, []
-            self._given = self._decode(self._context)
+            self._follow(self._pending)
             return new
         whole = text.rstrip(_BROKEN)
         if len(whole) > len(self._given) and whole.startswith(self._given):
             new, self._given = whole[len(self._given) :], whole
             return new
         return self._flushed(text) if len(self._pending) > _WINDOW else ""
+
+    def _follow(self, context: list[int]) -> None:
+        self._context, self._pending, self._given = context, [], self._decode(context)
+        if not self._given:  # a lone space, which is dropped: a second one shows
+            self._context, self._given = context * 2, self._decode(context * 2)
 
     def _rest(self, text: str) -> str:
         if text.startswith(self._given):

@@ -17,7 +17,8 @@ type Ending = Literal["new turn", "open", "closed"]
 HOLE = "\ue000"
 """Stands for a message's words, to see where a template puts them."""
 
-_ARGUMENTS = {"an_argument": 1}
+_NAME = "an_argument"
+_ARGUMENTS = {_NAME: 1}
 _MARK = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|\S+")
 
 
@@ -34,9 +35,10 @@ class Template:
         if options.system and chat[0]["role"] not in ("system", "developer"):
             chat = [{"role": "system", "content": options.system}, *chat]
         if any("tool_calls" in message for message in chat):
-            chat = self._with_arguments_it_takes(chat, options)
+            chat = self._with_calls_it_takes(chat, options)
         text = self._apply(chat, options, ending)
-        for index, message in enumerate(chat):
+        # Some write the system message only beside a last user's turn, which inference has.
+        for index, message in enumerate(chat if ending != "closed" else ()):
             if message["role"] not in ("user", "assistant") and str(message["content"]) not in text:
                 other = [*chat[:index], message | {"content": HOLE}, *chat[index + 1 :]]
                 if self._apply(other, options, ending) == text:
@@ -72,12 +74,23 @@ class Template:
         handover = asking[: shared_length(asking, answered or asking)].strip()
         return tuple(starts), handover, bos if head.startswith(bos) else ""
 
-    def _with_arguments_it_takes(self, chat: Chat, options: ChatOptions) -> Chat:
-        """Some templates join a call's arguments as text, some serialise them, some do either."""
+    def _with_calls_it_takes(self, chat: Chat, options: ChatOptions) -> Chat:
+        """Most templates need text as content, but some write calls only where there is none."""
+        bare = [x | {"content": x["content"] or None} if "tool_calls" in x else x for x in chat]
+        for one in (chat, bare):
+            if fitted := self._with_arguments_it_takes(one, options):
+                return fitted
+        return chat
+
+    def _with_arguments_it_takes(self, chat: Chat, options: ChatOptions) -> Chat | None:
+        """Templates join arguments as text, serialise them, or do either. None if it does not."""
         as_text = json.dumps(_ARGUMENTS)
-        takes_text = as_text in self._tried(_with_arguments(chat, lambda _: as_text), options)
-        written = self._tried(_with_arguments(chat, lambda _: _ARGUMENTS), options)
-        takes_objects = bool(written) and repr(_ARGUMENTS) not in written
+        from_text = self._tried(_with_arguments(chat, lambda _: as_text), options)
+        from_objects = self._tried(_with_arguments(chat, lambda _: _ARGUMENTS), options)
+        if _NAME not in from_text + from_objects:
+            return None
+        takes_text = as_text in from_text
+        takes_objects = _NAME in from_objects and repr(_ARGUMENTS) not in from_objects
 
         def fitted(arguments: Any) -> Any:
             if not isinstance(arguments, str):

@@ -79,6 +79,7 @@ def test_a_call_overrides_the_engines_chat_option(engine):
         SERIALISES,
         "{{ '' + call.function.arguments }}",
         "{{ call.function.arguments }}",
+        "{{ call.function.arguments if m.content is not string }}",
         "{% set x = call.function.arguments %}{{ x if x is string else x | tojson }}",
         '{% for k, v in call.function.arguments.items() %}{"{{ k }}": {{ v }}}{% endfor %}',
     ],

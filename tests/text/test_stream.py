@@ -16,7 +16,7 @@ from specdec.text.stream import TextStream
 from specdec.text.tokenizer import Tokenizer
 from tests.helpers import byte_tokenizer
 
-PIECES = ["<s>", "</s>", "▁", "▁the", "▁river", "▁runs", "▁north", "E4", "B8", "96", "0A"]
+PIECES = ["<s>", "</s>", "▁", "▁the", "▁river", "▁runs", "▁north", "E4", "B8", "96", "0A", "20"]
 TEXT = "a 世界 🙂 한글 👩\u200d👩\u200d👧"
 
 
@@ -82,6 +82,7 @@ def test_a_held_back_ending_is_released_at_the_end(tokenizer):
         ("▁the E4 B8 96", "E4 B8 96 0A ▁river", "世\n river"),
         ("▁the E4 B8 96 E4 B8", "96 ▁river", "世 river"),
         ("▁the E4", "▁river", " river"),
+        ("▁the", "20 96 ▁river", " \ufffd river"),
         ("▁the", "E4 B8 96 E4", "世\ufffd"),
         ("▁the", "E4 B8 96 96 ▁river", "世\ufffd river"),
     ],

@@ -23,6 +23,9 @@ WITH_TOOLS = (
 STRIPS = words.TEMPLATES["plain"].replace("m.content", "m.content.split('</think>')[-1]")
 TEMPLATES = words.TEMPLATES | {
     "tools": WITH_TOOLS,
+    "late system": words.TEMPLATES["plain"].replace(
+        "in messages", "in messages if m.role != 'system' or add_generation_prompt"
+    ),
     "strips thinking": STRIPS,
     "opens thinking": STRIPS.replace("<assistant> {% endif", "<assistant> <think> {% endif"),
 }
@@ -127,6 +130,7 @@ def answered(**answer):
         ("tools", answered(content="b", reasoning_content="x"), "*<think> *x *</think> *b *<end>"),
         ("strips thinking", chat("a", "<think> x </think> b"), "> *<think> *x *</think> *b *<end>"),
         ("opens thinking", chat("a", "<think> x </think> b"), "t> <think> *x *</think> *b *<end>"),
+        ("late system", chat("a", "b") | {"system": "s"}, "<assistant> *b *<end>"),
         ("plain", chat("a", "b <end> c"), "*b *<end> *c *<end> <nl>"),
         ("plain", {"prompt": "a", "response": "b"}, "<assistant> *b *<end> <nl>"),
         (
