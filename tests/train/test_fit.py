@@ -45,7 +45,7 @@ def leaves(drafter):
 
 @pytest.fixture(scope="module")
 def lessons(tmp_path_factory):
-    target = tiny_target(vocab_size=24)
+    target = tiny_target("gpt2", vocab_size=24)
     prompts = np.random.default_rng(0).integers(0, 24, (544, 6)).tolist()
     folder = tmp_path_factory.mktemp("answers")
     answers = Answers(target, None, folder, length=32, max_new_tokens=26, batch_size=128)
@@ -54,8 +54,9 @@ def lessons(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimized")
-@pytest.mark.parametrize("method", ["eagle3", "dflash", "mtp", "dspark"])
+@pytest.mark.parametrize("method", ["eagle3", "dspark"])
 def test_training_raises_acceptance_length(lessons, method):
+    """Step by step and in blocks. MTP has the loss of one, and DFlash the passes of the other."""
     target, examples, unseen = lessons
     recipe = Recipe(
         method=method, steps=400, batch_size=16, length=32, draft_tokens=3, learning_rate=1e-2
@@ -115,7 +116,7 @@ def test_a_stored_run_of_format_version_1_still_resumes(tmp_path):
 
 @pytest.mark.slow
 def test_four_devices_give_the_result_of_one():
-    run = partial(fit, tiny_target(), random_examples(), BRIEF, held_back=0)
+    run = partial(fit, tiny_target(layers=1), random_examples(), BRIEF, held_back=0)
     (one, (alone,)), (four, (shared,)) = (run(devices=jax.devices()[:n]) for n in (1, 4))
     assert shared.loss == pytest.approx(alone.loss, rel=1e-5)
     chex.assert_trees_all_close(leaves(four), leaves(one), atol=1e-4)

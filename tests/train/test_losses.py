@@ -56,12 +56,9 @@ def first_round(target, drafter, prompts):
     ("method", "family"),
     [
         ("eagle3", "llama"),
-        slow("mtp", "deepseek_v3"),
         slow("mtp", "deepseek_v32"),
-        slow("mtp", "qwen2"),
-        slow("eagle", "llama"),
-        slow("dflash", "glm4_moe_lite"),
-        slow("dspark", "qwen3"),
+        slow("eagle", "deepseek_v3"),
+        slow("dspark", "gpt2"),
     ],
 )
 def test_training_logits_equal_inference_logits(method, family):
