@@ -2,6 +2,8 @@ import bz2
 import gzip
 import json
 import lzma
+import subprocess
+import sys
 
 import pytest
 
@@ -279,3 +281,11 @@ def test_marks_that_do_not_fit_are_reported_where_they_matter(saved, marks):
     (row,) = read_rows(path)
     assert f"{min(marks)} must hold" in row.reason
     assert read_prompts(path)[0].content == [4, 5, 6, 7]
+
+
+def test_libraries_of_formats_are_imported_only_when_a_file_needs_them():
+    program = """
+import sys, specdec.cli
+assert not {"orbax", "pyarrow", "tokenizers", "transformers"} & set(sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
