@@ -4,7 +4,7 @@ import logging
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from specdec.errors import SpecdecError
 from specdec.train.folder import RunFolder, cause, sealed, writing
 from specdec.train.step import TrainState
 
@@ -42,8 +43,11 @@ class Saved:
                 if jax.process_index() == 0:
                     for marker in path.rglob("commit_success.txt"):
                         marker.write_bytes(b"")  # it named this machine's path, and need only exist
-        finally:
-            self._tidy()
+        except SpecdecError:
+            with suppress(SpecdecError):  # orbax may still be writing; the next start deletes that
+                self._tidy()
+            raise
+        self._tidy()
 
     def restore(self, fresh: TrainState) -> tuple[TrainState, list[Any]]:
         """The saved state, placed as `fresh` is, and its history; or `fresh` if there is none."""

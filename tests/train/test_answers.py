@@ -96,6 +96,12 @@ def test_bad_prompts_are_refused_before_any_is_answered(
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["max_new_tokens", "batch_size", "seed"])
+def test_its_numbers_have_limits(tmp_path, name):
+    with pytest.raises(SpecdecError, match=f"{name} can be at most"):
+        Answers(TARGET, None, tmp_path, **{name: 10**30})
+
+
 def test_answers_end_at_the_tokenizers_own_eos(tmp_path):
     prompts = [[a, 7] for a in range(30)]
 

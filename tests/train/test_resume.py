@@ -83,8 +83,8 @@ def test_a_state_of_another_format_is_refused(run, monkeypatch):
 
 
 def test_a_failed_write_is_one_line_and_keeps_the_last_state(run, capfd, caplog):
-    before, writer, state = contents(run), saved(run), state_at(6)
+    before, writer, state = contents(run / "4"), saved(run), state_at(6)
     with files_of_at_most(8000), pytest.raises(SpecdecError) as failure:
         writer.save(state, [])
     assert re.fullmatch(f"cannot write {run}/6: File too large", str(failure.value))
-    assert (capfd.readouterr().err, caplog.text, contents(run)) == ("", "", before)
+    assert (capfd.readouterr().err, caplog.text, contents(run / "4")) == ("", "", before)
