@@ -36,9 +36,9 @@ class Verdict(NamedTuple):
 
 def limited(policy: Policy, trial: Trial) -> Trial:
     """With only as many valid drafts as the policy has verified."""
-    if (limit := policy.limit(trial)) is None:
-        return trial
     draft = trial.draft
+    if not draft.tokens.size or (limit := policy.limit(trial)) is None:
+        return trial
     wanted = jnp.arange(draft.tokens.shape[1]) < jnp.reshape(limit, (-1, 1))
     return replace(trial, draft=draft.replace(valid=draft.valid & wanted))
 
