@@ -10,6 +10,7 @@ from specdec.families.target import Target
 from specdec.layers import loops
 from specdec.memory.kind import Caches
 from specdec.memory.view import View
+from specdec.parallel.varying import varying
 from specdec.policy.draft import Draft
 
 
@@ -91,7 +92,8 @@ class Stepwise(Drafter):
             choice = self.choose(context, self.logits(target, state[:, 0]), index)
             return (state, choice[0], caches), choice
 
-        newest = state[:, None], context.anchor if first is None else first[0], caches
+        token = context.anchor if first is None else first[0]
+        newest = varying(state[:, None], like=token), token, caches
         indices = jnp.arange(self.lookahead, context.draft_tokens)
         (_, _, caches), choices = loops.scan(draft_one, newest, indices, short=first is not None)
         if first is not None:

@@ -144,4 +144,4 @@ def _reaching(logits: Logits, weights: Logits, wanted: Array) -> CutOffs:
         return rank + (jnp.where(enough, digits, 0).max(axis=-1, keepdims=True) << shift), None
 
     shifts = jnp.asarray(range(32 - bits, -1, -bits), jnp.uint32)
-    return as_float(loops.scan(refine, jnp.zeros(wanted.shape, jnp.uint32), shifts)[0])
+    return as_float(loops.scan(refine, jnp.zeros_like(wanted, jnp.uint32), shifts)[0])

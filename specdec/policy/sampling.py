@@ -84,7 +84,7 @@ def sample_draft(
 
 def warp(logits: Logits, settings: Settings, *, exact: bool = True) -> Logits:
     """Applies temperature, top-k and top-p. A row then peaks at 0, unless its request is greedy."""
-    rule, uncut = cutoffs.Rule.of(settings), jnp.full((*logits.shape[:2], 1), -jnp.inf, jnp.float32)
+    rule, uncut = cutoffs.Rule.of(settings), jnp.full_like(logits[..., :1], -jnp.inf, jnp.float32)
     peak, cut = jax.lax.cond(
         rule.cuts,
         lambda: (cutoffs.exact if exact else cutoffs.rough)(logits, rule),

@@ -10,7 +10,6 @@ from flax import struct
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Int
 
-from pallas_kernels.varying import varying_axes
 from specdec.drafters.base import Carry, Drafter
 from specdec.errors import SpecdecError
 from specdec.families.target import Target
@@ -158,16 +157,6 @@ class State(struct.PyTreeNode):
             draft_cache=self.draft_cache.placed(),
             policy=self.cache.layout.constrain(self.policy, P()),
         )
-
-    def varying[T](self, tree: T) -> T:
-        """Marks arrays as differing between ranks where the requests do, for `jax.shard_map`."""
-        axes = varying_axes(self.requests)
-
-        def mark(x: Array) -> Array:
-            missing = tuple(axes - varying_axes(x))
-            return jax.lax.pcast(x, missing, to="varying") if missing else x
-
-        return jax.tree.map(mark, tree)
 
     def take(self, slots: Int[Array, "rows"]) -> Self:
         """The same pages with only these requests. A slot past the end gives an idle one."""

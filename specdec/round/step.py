@@ -8,6 +8,7 @@ from specdec.drafters.base import Committed, Context, Drafter
 from specdec.families.target import Target
 from specdec.memory.kv_cache import KVCache
 from specdec.memory.view import View
+from specdec.parallel.varying import varying
 from specdec.policy.draft import Draft
 from specdec.policy.verify import limited, verify
 from specdec.round.commit import Info, commit
@@ -87,7 +88,7 @@ def decode(
 
     shapes = one_round.eval_shape(target, drafter, state)[1]
     log = jax.tree.map(lambda x: jnp.zeros((rounds, *x.shape), x.dtype), shapes)
-    log = state.varying(log._replace(drafted=log.drafted - 1))
+    log = varying(log._replace(drafted=log.drafted - 1), like=state.requests.lengths)
     done, state, log = jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state, log))
     ran = jnp.arange(rounds)[:, None] < done
     return state, log._replace(status=jnp.where(ran, log.status, state.requests.status))
