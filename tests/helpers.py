@@ -76,6 +76,7 @@ class Scripted(Wrapper):
 
     def __init__(self, inner, target, prompts, script, length=LENGTH):
         super().__init__(inner)
+        self.max_draft_tokens = inner.max_draft_tokens or None  # `Plain` may be scripted too
         answers = [p + greedy(target, p, length - len(p)) for p in prompts]
         self.answers = nnx.data(jnp.asarray(answers))
         self.script = nnx.data(jnp.asarray(script))

@@ -17,7 +17,12 @@ class Event[J](NamedTuple):
 
 @dataclass(frozen=True)
 class Events[J]:
-    """Iterate it for a step's events, in order. It is true while any request is unfinished."""
+    """Iterate it for a step's events, in order. It is false once nothing is left to happen or tell.
+
+    >>> last, idle = Events([Event("finished", "a job")], unfinished=0), Events([], unfinished=0)
+    >>> [event.kind for event in last], bool(last), bool(idle)
+    (['finished'], True, False)
+    """
 
     happened: Sequence[Event[J]]
     unfinished: int
@@ -26,4 +31,4 @@ class Events[J]:
         return iter(self.happened)
 
     def __bool__(self) -> bool:
-        return self.unfinished > 0
+        return bool(self.unfinished or self.happened)

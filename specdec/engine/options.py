@@ -20,7 +20,7 @@ MOST = {
     "draft_tokens": MAX_DRAFT_TOKENS,
     "batch_size": 16_384,
     "max_length": 1 << 24,
-    "memory_budget": 1 << 44,
+    "memory_budget": None,  # which fails at once if it is too much
     "cache_pages": 1 << 24,
     "page_size": 4096,
     "prefill_tokens": 1 << 17,

@@ -65,7 +65,7 @@ def test_a_prefix_hit_resumes_from_the_last_snapshot(engine):
 
 def test_a_request_holds_only_the_pages_that_it_will_read(engine):
     job, held = engine.submit(PROMPTS[0], max_new_tokens=60), []
-    while engine.step():
+    while engine.step().unfinished:
         (seat,) = engine._loop.scheduler.seats.values()
         held.append({lease.pool.retention.reads: len(lease.pages) for lease in seat.leases})
     assert_right([job.result()])

@@ -106,5 +106,6 @@ def test_a_jitted_step_compiles_once(axis, compilations):
 def test_a_mesh_that_cannot_be_is_refused():
     with pytest.raises(SpecdecError, match="needs 16 devices"):
         make_mesh(cp=4, tp=4)
-    with pytest.raises(SpecdecError, match="mesh axes"):
-        engine_for(*on_one_device("eagle")[0], mesh=jax.make_mesh((2,), ("model",)))
+    mesh = jax.make_mesh((2,), ("model",))
+    with pytest.raises(SpecdecError, match="must each be mapped to one of"):
+        engine_for(*on_one_device("eagle")[0], mesh=mesh, mesh_axes={"model": "pp"})

@@ -28,6 +28,7 @@ TARGETS = [
     "glm4_moe_lite",
     "deepseek_v32",
     "glm_moe_dsa",
+    "gpt2",
 ]
 MTP_TARGETS = ["deepseek_v3", "glm4_moe_lite", "deepseek_v32", "glm_moe_dsa"]
 DRAFTERS = [

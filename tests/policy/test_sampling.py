@@ -154,13 +154,13 @@ def test_a_batch_mate_that_needs_the_search_changes_no_cut_off():
 
 def test_logits_split_over_a_mesh_give_the_same_draws():
     @jax.jit
-    def sample(logits, settings):
+    def draw(logits, settings):
         return sample(warp(logits, settings), settings, jnp.ones((48, 4), int), Purpose.CORRECT)
 
     logits, _, settings = mixed_requests(1500)
     split = jax.NamedSharding(specdec.make_mesh(dp=2, tp=2), jax.P("dp", None, "tp"))
-    found = sample(jax.device_put(logits, split), settings)
-    np.testing.assert_array_equal(found, sample(logits, settings))
+    found = draw(jax.device_put(logits, split), settings)
+    np.testing.assert_array_equal(found, draw(logits, settings))
 
 
 def test_a_drafts_rough_cut_off_keeps_all_that_the_exact_one_does_and_little_more():

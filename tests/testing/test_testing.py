@@ -38,7 +38,7 @@ class Boastful(Eagle):
 
 
 def test_a_drafter_written_from_the_manual_passes():
-    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "drafters.md").read_text()
     (source,) = re.findall(r"```python\n(class Recall.*?)```", page, re.DOTALL)
     exec(source, scope := {"specdec": specdec, "jnp": jax.numpy})
     check_drafter(TARGET, scope["Recall"](TARGET), draft_tokens=2)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 
 import numpy as np
 import torch
@@ -90,6 +91,8 @@ CASES = {
     | INDEXER
     | {"model_type": "glm_moe_dsa", "num_hidden_layers": 5}
     | {"index_topk_freq": 2, "index_skip_topk_offset": 2},  # full, full, shared, full, shared
+    "gpt2": {"model_type": "gpt2", "vocab_size": common.VOCAB, "bos_token_id": 1, "eos_token_id": 2}
+    | {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 128, "layer_norm_epsilon": 1e-3},
 }
 
 
@@ -154,7 +157,7 @@ def record(name, config):
     model = common.load(recording, attn_implementation="eager")
 
     chosen = {}
-    for i, layer in enumerate(model.model.layers):
+    for i, layer in enumerate(getattr(model.base_model, "layers", ())):
         if getattr(layer.self_attn, "indexer", None) is not None:
             layer.self_attn.indexer.register_forward_hook(
                 lambda _, __, out, i=i: chosen.update({f"chosen_{i}": np.sort(out[0].numpy())})
@@ -168,5 +171,5 @@ def record(name, config):
 
 
 if __name__ == "__main__":
-    for name, config in CASES.items():
-        record(name, config)
+    for name in sys.argv[1:] or CASES:
+        record(name, CASES[name])
