@@ -3,9 +3,13 @@ import os
 from pathlib import Path
 
 import jax
+import jaxtyping
 import pytest
 
+from tests import shapes
+
 pytest_plugins = ["tests.hub"]
+jaxtyping.install_import_hook(shapes.PACKAGES, "tests.shapes.checked")
 
 # Tiny models spend their time compiling, not running. The variable is for subprocesses.
 UNOPTIMIZED = "jax_disable_most_optimizations"

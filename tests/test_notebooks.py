@@ -1,4 +1,5 @@
 import functools
+import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -6,10 +7,13 @@ import nbclient
 import nbformat
 import pytest
 
+from tests.parity.recordings import FIXTURES
+
 PROBE = Path(__file__).parents[1] / "notebooks" / "5-warm-and-cold.ipynb"
 # The probe is last, so that the worker that runs it goes on to the test of its results.
 NOTEBOOKS = sorted(PROBE.parent.glob("*.ipynb"), key=lambda path: (path == PROBE, path))
 REAL = [path for path in NOTEBOOKS if path.name.startswith(("1-", "2-", "5-"))]
+(OWN_TARGET,) = PROBE.parent.glob("7-*")
 
 
 def each(notebooks):
@@ -46,7 +50,7 @@ def executed(pytestconfig):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimized")
-@each([path for path in NOTEBOOKS if path not in REAL])
+@each([path for path in NOTEBOOKS if path not in [*REAL, OWN_TARGET]])
 def test_it_runs_with_no_download(executed, path):
     assert plots(executed(path))
 
@@ -56,6 +60,17 @@ def test_it_runs_with_no_download(executed, path):
 @each(REAL)
 def test_it_runs_with_the_default_model(executed, path):
     assert plots(executed(path))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimized", "gpt2")
+def test_gpt2_in_plain_flax_gives_the_text_of_transformers(executed):
+    notebook = executed(OWN_TARGET)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    (shown,) = (o.data["text/plain"] for o in outputs if o.output_type == "execute_result")
+    recorded = json.loads((FIXTURES / "gpt2_greedy.json").read_text())["rows"][0]
+    assert f"text={recorded['text']!r}" in shown
+    assert plots(notebook)
 
 
 @pytest.mark.slow

@@ -71,6 +71,7 @@ def test_a_hand_off_with_no_seed_arrives_with_the_sentinel():
     assert "seed" not in handoff.carry
     (found,), (unshared,) = decoder.generate([handoff]), prefiller.generate([handoff])
     assert found.token_ids == unshared.token_ids
+    assert [one.fell_back for one in found.trace[:2]] == [True, False]
     # With no seed the first later step runs the indexer, as it does without sharing.
     first = found.trace[0].draft_logits, unshared.trace[0].draft_logits
     np.testing.assert_allclose(first[0][:2], first[1][:2], atol=1e-4)

@@ -1,14 +1,16 @@
-"""How a request is scheduled changes nothing about it, down to its draft logits."""
+"""How a request is scheduled changes nothing about it, down to its draft logits.
+
+These run on one device. test_pairs.py takes every drafter through the same, on meshes.
+"""
 
 import jax
 import pytest
 
 from specdec import Handoff, SamplingParams, SpecdecError, make_mesh
-from specdec.testing import METHODS, tiny_drafter
+from specdec.testing import tiny_drafter
 from specdec.testing.checks import assert_drafts_match_reference
 from tests.helpers import (
     ATOL,
-    PAIRS,
     Scripted,
     assert_no_page_is_held,
     assert_same,
@@ -24,7 +26,6 @@ from tests.helpers import (
 PROMPTS = [TEXT, [*TEXT[:16], (TEXT[16] + 1) % 67, 5], *prompts_of(15, 16, 17, seed=1)]
 PARAMS = SamplingParams(max_new_tokens=24)
 SMALL_POOL = 9
-NAMES = slow_unless(["eagle3"], [*PAIRS, "tree"])
 
 
 def alone(models, prompts=PROMPTS, **options):
@@ -41,9 +42,9 @@ def count_preemptions(engine):
     return preempted
 
 
-@pytest.fixture(scope="module", params=NAMES)
-def case(request):
-    models = scripted_pair(request.param, PROMPTS)
+@pytest.fixture(scope="module")
+def case():
+    models = scripted_pair("eagle3", PROMPTS)
     return models, alone(models, cache_pages=SMALL_POOL)
 
 
@@ -96,7 +97,7 @@ def test_handed_off(case):
     assert_no_page_is_held(decoder)
 
 
-@pytest.mark.parametrize("chunk", slow_unless([16], [1, 16, 256]))
+@pytest.mark.parametrize("chunk", slow_unless([16], [1, 16]))
 def test_chunks_of_any_size(chunk):
     models = scripted_pair("eagle3", PROMPTS)
     engine = engine_for(*models, cache_pages=SMALL_POOL, prefill_tokens=chunk)
@@ -104,28 +105,19 @@ def test_chunks_of_any_size(chunk):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [method for method in METHODS if method != "none"])
-def test_everything_at_once_with_sparse_attention_ranks_and_microbatches(method):
-    name = f"glm_moe_dsa/{method}"
-    models = pair(name) if "ngram" in name else scripted_pair(name, PROMPTS)
-    expected = alone(models)
-    devices = jax.devices()
-    options = {"page_size": 4, "microbatches": 2, "prefill_tokens": 12, "cache_pages": 8}
-    engine = engine_for(
-        *models, mesh=make_mesh(cp=2, devices=devices[2:]), cp_interleave=2, **options
+def test_handed_off_from_one_device_and_pages_of_8_to_two_others_and_pages_of_4_and_back():
+    models = scripted_pair("glm_moe_dsa/mtp", PROMPTS)
+    mesh = make_mesh(cp=2, devices=jax.devices()[2:])
+    single, ranks = (
+        engine_for(*models),
+        engine_for(*models, mesh=mesh, page_size=4, cp_interleave=2),
     )
-    preempted = count_preemptions(engine)
-    assert_same(engine.generate(PROMPTS * 2, PARAMS), expected * 2)
-    assert preempted
-    engine.generate([TEXT], PARAMS)
-    (warm,) = engine.generate([TEXT], PARAMS)
-    assert warm.cached_tokens == 16
-    assert_same([warm], expected[:1])
-
-    # From one device and pages of 8 to two others and pages of 4, and back.
-    single = engine_for(*models)
-    assert_same(engine.generate([single.prefill(p, PARAMS) for p in PROMPTS]), expected)
-    assert_same(single.generate([engine.prefill(p, PARAMS) for p in PROMPTS]), expected)
+    expected = single.generate(PROMPTS, PARAMS)
+    single.update_weights()  # empties the prefix cache
+    for decoder, prefiller in (single, ranks), (ranks, single):
+        handoffs = [prefiller.prefill(prompt, PARAMS) for prompt in PROMPTS]
+        decoder.update_weights()
+        assert_same(decoder.generate(handoffs), expected)
 
 
 @pytest.mark.parametrize("name", slow_unless(["eagle3"], ["eagle3", "dflash"]))

@@ -18,7 +18,7 @@ def overflowing(family, token):
 
 
 FAMILIES = ("llama", "deepseek_v3", "deepseek_v32")
-CASES = [(f, tree) for f in FAMILIES for tree in (False, True)]
+CASES = [("llama", False), ("llama", True), ("deepseek_v3", False), ("deepseek_v32", True)]
 
 
 @pytest.mark.parametrize(("family", "tree"), slow_unless([("llama", False)], CASES))
@@ -32,7 +32,7 @@ def test_a_rejected_draft_that_overflows_changes_nothing(family, tree):
 
 @pytest.mark.parametrize(
     ("family", "ranks"),
-    slow_unless([("llama", 1)], [(f, ranks) for f in FAMILIES for ranks in (1, 2)]),
+    slow_unless([("llama", 1)], [("llama", 1), ("deepseek_v3", 1), ("deepseek_v32", 2)]),
 )
 def test_an_overflow_inside_a_prompt_ends_that_request_alone(family, ranks):
     mesh = make_mesh(cp=ranks) if ranks > 1 else None

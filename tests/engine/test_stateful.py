@@ -1,4 +1,7 @@
-"""A long random history of everything that can happen to an engine."""
+"""A long random history of everything that can happen to an engine.
+
+test_scheduler.py has far longer ones, with no device.
+"""
 
 import collections
 import functools
@@ -140,9 +143,7 @@ class History:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("draft_cache", "requests"), [("shared", 200), ("separate", 200), ("shared", 2000)]
-)
+@pytest.mark.parametrize(("draft_cache", "requests"), [("shared", 300), ("separate", 200)])
 def test_no_page_leaks_or_changes_and_every_request_gets_the_output_it_has_alone(
     draft_cache, requests
 ):

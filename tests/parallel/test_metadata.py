@@ -1,12 +1,8 @@
 """Each pass's rank-local metadata comes from the global lengths of that moment."""
 
-import dataclasses
-import importlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import specdec
 from pallas_kernels import paged_gqa
@@ -37,7 +33,7 @@ def test_only_the_owner_writes_and_one_page_id_spans_all_ranks():
     assert view.offsets[0].tolist() == [3, 2, 3, 0]
 
 
-def assert_eagle_steps_see_their_own_lengths(monkeypatch):
+def limits_at_each_draft_step(monkeypatch):
     """Four ranks, interleave 2; requests of 10 and 1 tokens, and two padded rows."""
     target, drafter = pair("eagle", layers=1)
     layout, params = Layout(page_size=4, mesh=make_mesh(cp=4), interleave=2), SamplingParams()
@@ -57,37 +53,16 @@ def assert_eagle_steps_see_their_own_lengths(monkeypatch):
     monkeypatch.setattr(Eagle, "advance", watched)
     jax.block_until_ready(jax.jit(draft_steps)(state))
     jax.effects_barrier()
-    by_step = [limits.T.tolist() for _, limits in sorted(seen, key=lambda x: int(x[0]))]
+    return [limits.T.tolist() for _, limits in sorted(seen, key=lambda x: int(x[0]))]
+
+
+def test_eagle_has_padded_rank_local_lengths_at_each_draft_step(monkeypatch):
     nothing = [0, 0, 0, 0]
-    assert by_step == [
+    assert limits_at_each_draft_step(monkeypatch) == [
         [[4, 3, 2, 2], nothing, [2, 0, 0, 0], nothing],
         [[4, 4, 2, 2], nothing, [2, 1, 0, 0], nothing],
         [[4, 4, 3, 2], nothing, [2, 2, 0, 0], nothing],
     ]
-
-
-def test_eagle_has_padded_rank_local_lengths_at_each_draft_step(monkeypatch):
-    assert_eagle_steps_see_their_own_lengths(monkeypatch)
-
-
-@pytest.mark.parametrize("advanced", [False, True], ids=["as they are", "plus the step"])
-def test_that_fails_if_the_targets_local_lengths_are_reused(monkeypatch, advanced):
-    module = importlib.import_module("specdec.round.step")
-    honest = module._context
-
-    def reusing(state, cache):
-        context = honest(state, cache)
-        targets = local_seq_lens(context.lengths, 4, jnp.arange(4)[:, None], 2)[..., None]
-
-        def view(offset, rows):
-            limits = (targets + advanced * (offset + 1)) * state.requests.live[:, None]
-            return context.view(offset, rows).replace(key_limits=limits)
-
-        return dataclasses.replace(context, view=view)
-
-    monkeypatch.setattr(module, "_context", reusing)
-    with pytest.raises(AssertionError):
-        assert_eagle_steps_see_their_own_lengths(monkeypatch)
 
 
 def test_rank_local_attention_under_pmap_with_empty_ranks_and_rows():

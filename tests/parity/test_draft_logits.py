@@ -53,7 +53,8 @@ def test_every_depth_of_every_round(name, compilations):
         layout=Layout(page_size=8),
         greedy_only=True,
     )
-    run = jax.jit(step)
+    run = jax.jit(lambda *given: step(*given))
+    compilations.clear()
     for accepted in ACCEPTED:
         right = np.take(greedy, anchors[:, None] + 1 + np.arange(depth), mode="clip")
         tokens = (right + (np.arange(depth) >= accepted[:, None])) % target.config.vocab_size
@@ -62,7 +63,7 @@ def test_every_depth_of_every_round(name, compilations):
         np.testing.assert_allclose(info.draft_logits, wanted, rtol=0, atol=1e-4)
         np.testing.assert_array_equal(info.accepted, accepted)
         anchors += accepted + 1
-    assert compilations.count("jit(step)") <= 1
+    assert compilations.count("jit(<lambda>)") == 1
 
 
 @pytest.mark.parametrize("name", slow_unless(["dspark"], ["dspark", "dspark_reduced"]))

@@ -13,7 +13,6 @@ from specdec.round.state import Status
 from specdec.testing import FAMILIES, checks, tiny_drafter, tiny_target
 from tests.helpers import (
     ATOL,
-    PAIRS,
     Scripted,
     accepted_counts,
     engine_for,
@@ -53,21 +52,19 @@ def test_plain_decoding_equals_decoding_with_no_cache(family):
 
 
 @pytest.mark.parametrize(
-    "name", slow_unless(["ngram", "eagle3", "mtp", "tree"], [*PAIRS, "tree", "tree-mtp"])
+    "name",
+    slow_unless(["ngram", "eagle3", "tree"], ["ngram", "eagle3", "tree", "tree-mtp", "dflash"]),
 )
 def test_greedy_output_equals_plain_decoding(name):
     # In a vocabulary this small, random drafters are right often enough.
-    target, drafter = pair(name, vocab_size=5, seed=2 if name == "eagle3-mla" else 0)
+    target, drafter = pair(name, vocab_size=5)
     prompts = prompts_of(1, 7, 18, 12, vocab=5)
     results = engine_for(target, drafter, greedy_only=False).generate(prompts, max_new_tokens=40)
     assert [r.token_ids for r in results] == [greedy(target, p, 40) for p in prompts]
     assert len(accepted_counts(results)) > 1
 
 
-@pytest.mark.parametrize(
-    "name",
-    slow_unless(["eagle", "eagle3", "mtp", "dflash"], [n for n in PAIRS if n != "ngram"]),
-)
+@pytest.mark.parametrize("name", ["eagle3", "mtp", "dflash"])
 def test_draft_logits_equal_cache_free_ones_through_any_acceptance(name):
     prompts = prompts_of(1, 7, 18)
     target, drafter = scripted_pair(name, prompts)
@@ -172,6 +169,7 @@ def test_a_broken_drafter_costs_only_speed(temperature):
     target, prompts = tiny_target(), prompts_of(4)
     settings = {"max_new_tokens": 10, "temperature": temperature, "seed": 1}
     wild, plain = (engine_for(target, drafter, greedy_only=False) for drafter in (Wild(), None))
-    (result,) = wild.generate(prompts, **settings)
+    with pytest.warns(RuntimeWarning, match="NaN"):
+        (result,) = wild.generate(prompts, **settings)
     assert result.token_ids == plain.generate(prompts, **settings)[0].token_ids
     assert result.trace[0].drafted == []

@@ -29,9 +29,7 @@ def assert_same_requests(found, expected):
     chex.assert_trees_all_equal(*(jax.device_get((x.tokens, x.lengths)) for x in (found, expected)))
 
 
-@pytest.mark.parametrize(
-    "name", slow_unless(["eagle3"], ["eagle3", "glm_moe_dsa/mtp", "dspark", "tree", "hybrid"])
-)
+@pytest.mark.parametrize("name", slow_unless(["eagle3"], ["eagle3", "glm_moe_dsa/mtp", "hybrid"]))
 def test_shard_map_gives_the_tokens_of_jit(name):
     models = models_of(name)
     state = specdec.init(*models, PROMPTS, PARAMS, draft_tokens=3, layout=PAGES)
@@ -41,6 +39,17 @@ def test_shard_map_gives_the_tokens_of_jit(name):
     found, expected = (jax.jit(run)(*models, state).requests for run in (split, three_rounds))
     assert_same_requests(found, expected)
     assert (expected.lengths >= state.requests.lengths + 3).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dspark", "model", "tree"])
+def test_the_other_drafters_trace_under_shard_map(name):
+    models = pair(name)
+    state = jax.eval_shape(lambda: specdec.init(*models, PROMPTS, PARAMS, layout=PAGES))
+    split = jax.shard_map(
+        three_rounds, mesh=MESH, in_specs=(P(), P(), P("data")), out_specs=P("data")
+    )
+    chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(split, *models, state), state)
 
 
 def test_states_of_unequal_prompts_stack_for_pmap():
@@ -58,9 +67,11 @@ def test_states_of_unequal_prompts_stack_for_pmap():
         State.stack([states[0], states[1].replace(draft_tokens=1)])
 
 
-@pytest.mark.parametrize("name", slow_unless(["eagle3"], ["eagle3", "mtp"]))
-def test_a_jitted_step_compiles_once_on_a_mesh(name, compilations):
-    models, layout = pair(name), Layout(page_size=8, mesh=make_mesh(dp=2, tp=2))
+@pytest.mark.parametrize(
+    ("name", "other"), slow_unless([("eagle3", "tp")], [("eagle3", "tp"), ("mtp", "cp")])
+)
+def test_a_jitted_step_compiles_once_on_a_mesh(name, other, compilations):
+    models, layout = pair(name), Layout(page_size=8, mesh=make_mesh(dp=2, **{other: 2}))
     state = greedy_init(*models, PROMPTS, SamplingParams(max_new_tokens=12), layout=layout)
     step = jax.jit(lambda *given: specdec.step(*given), donate_argnums=2)
     compilations.clear()

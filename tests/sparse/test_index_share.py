@@ -155,6 +155,8 @@ def test_a_corrupt_seed_changes_only_its_own_drafts(mesh, seed, valid):
     after, info = step(TARGET, scripted(), with_seed(state, victim, seed))
     logits = np.asarray(info.draft_logits)
 
+    assert not clean.fell_back.any()
+    assert info.fell_back.tolist() == [False, False, not valid, False]
     np.testing.assert_array_equal(logits[others], clean.draft_logits[others])
     assert np.abs(logits[victim] - clean.draft_logits[victim]).max() > 100 * ATOL
     # Without a valid seed the first later step runs the indexer, and the rest reuse its choice.

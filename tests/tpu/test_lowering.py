@@ -53,7 +53,7 @@ def test_a_round_over_four_chips(generation, family, attention_kernels, monkeypa
     mesh = AbstractMesh((1, 4, 1), AXES, (AxisType.Auto,) * 3, abstract_device=chip)
     # A layout takes only a mesh with devices, since the caches are allocated on them.
     zeros = jnp.zeros
-    monkeypatch.setattr("specdec.parallel.layout._with_all_axes", lambda mesh: mesh)
+    monkeypatch.setattr("specdec.parallel.layout._with_our_axes", lambda mesh, axes: mesh)
     monkeypatch.setattr(jnp, "zeros", lambda *args, device=None, **kw: zeros(*args, **kw))
     arguments = abstract_round(Layout(mesh=mesh), family)
     with jax.sharding.use_abstract_mesh(mesh):
