@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specdec.errors import SpecdecError
 from specdec.families.target import FINAL, Target
 from specdec.memory.declared import Remembering
-from specdec.memory.kind import Caches
+from specdec.memory.kind import Caches, rows_at
 from specdec.memory.view import View
 from specdec.policy.draft import Draft
 from specdec.policy.sampling import sample_draft
@@ -46,7 +46,7 @@ class Committed:
 
     def at_last(self, x: Array) -> Array:
         """Each request's last real row of `x`, which is `[batch, rows, ...]`."""
-        return x[jnp.arange(len(x)), self.last]
+        return rows_at(x, self.last[:, None])[:, 0]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -87,8 +88,11 @@ class MLA(nnx.Module):
 
     def _latents(self, x: Array, positions: Array) -> Entries:
         latent, rope = jnp.split(self.kv_a_proj_with_mqa(x)[:, :, None], [self.config.kv_rank], -1)
+        wide, eps = latent.astype(jnp.float32), self.config.latent_eps
+        # This is the norm's own factor, so it costs no kernel.
+        finite = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps) > 0
         latent, rope = self.kv_a_layernorm(latent), rotate(rope, positions, self.config.rope)
-        rope, latent = contained(rope, latent)
+        rope, latent = contained(rope, latent, finite)
         return {"latents": _joined([latent, rope])}
 
 

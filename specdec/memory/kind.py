@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from specdec.errors import SpecdecError
 from specdec.parallel.layout import Layout
@@ -123,3 +124,9 @@ def appended(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
         return jax.lax.concatenate(parts, 1)
 
     return old | {n: jax.tree.map(join, old[n], x) if n in old else x for n, x in new.items()}
+
+
+def rows_at(rows: Array, places: Int[Array, "batch places"]) -> Array:
+    """Each request's own `places` among its `[batch, rows, ...]`."""
+    places = jnp.expand_dims(places, tuple(range(2, rows.ndim)))
+    return jnp.take_along_axis(rows, places, axis=1, mode="clip", wrap_negative_indices=False)

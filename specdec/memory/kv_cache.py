@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
 from specdec.memory.dense import DenseView
-from specdec.memory.kind import Caches, LayerCache, Memory, Retention
+from specdec.memory.kind import Caches, LayerCache, Memory, Retention, rows_at
 from specdec.memory.paged import PagedView, PageTables
 from specdec.memory.staged import ChainView, TreeView
 from specdec.parallel.layout import Layout
@@ -112,7 +112,7 @@ class KVCache(struct.PyTreeNode):
         view = self.view(lengths, counts, jnp.arange(path.shape[1]))
 
         def settled(layer: LayerCache) -> LayerCache:
-            kept = jax.tree.map(lambda x: x[jnp.arange(len(path))[:, None], path], layer.staged)
+            kept = jax.tree.map(lambda x: rows_at(x, path), layer.staged)
             return layer.memory.commit(view, layer.replace(staged={}), kept) if kept else layer
 
         return self.replace(layers=tuple(map(settled, staged)))

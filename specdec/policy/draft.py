@@ -1,10 +1,12 @@
 """What a drafter hands to verification."""
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from specdec.errors import SpecdecError
+from specdec.memory.kind import rows_at
 
 
 class Draft(struct.PyTreeNode):
@@ -52,11 +54,7 @@ class Draft(struct.PyTreeNode):
         batch, rows = len(self.tokens), jnp.arange(1 + self.tokens.shape[1])
         if self.parents is None:
             return jnp.broadcast_to(rows <= rows[:, None], (batch, len(rows), len(rows)))
-        parents = jnp.pad(self.parents + 1, ((0, 0), (1, 0)))
-        reach = (rows == rows[:, None]) | (rows == parents[..., None])
-        for _ in range((len(rows) - 1).bit_length()):
-            reach = (reach[..., None] & reach[:, None]).any(axis=2)
-        return reach
+        return _ancestry(self.parents)
 
     @property
     def depths(self) -> Int[Array, "#batch rows"]:
@@ -73,7 +71,7 @@ class Draft(struct.PyTreeNode):
 
     def along(self, path: Int[Array, "batch slots"], rows: Array) -> Array:
         """The `[batch, rows, ...]` of a verification that lie on a verdict's path."""
-        return rows if self.parents is None else rows[jnp.arange(len(path))[:, None], path]
+        return rows if self.parents is None else rows_at(rows, path)
 
     @property
     def broken(self) -> Bool[Array, "batch drafts"] | bool:
@@ -93,3 +91,12 @@ class Draft(struct.PyTreeNode):
             good &= self.depths[:, 1:] <= depth
         valid = (good[:, None] | ~self.ancestry()[:, 1:, 1:]).all(axis=-1)
         return self.replace(tokens=jnp.where(good, tokens, 0), valid=valid)
+
+
+@jax.jit  # so that a round traces it once
+def _ancestry(parents: Int[Array, "batch drafts"]) -> Bool[Array, "batch rows rows"]:
+    rows, parents = jnp.arange(1 + parents.shape[1]), jnp.pad(parents + 1, ((0, 0), (1, 0)))
+    reach = (rows == rows[:, None]) | (rows == parents[..., None])
+    for _ in range((len(rows) - 1).bit_length()):
+        reach = (reach[..., None] & reach[:, None]).any(axis=2)
+    return reach

@@ -4,6 +4,7 @@ Row 0 of the target's logits follows the anchor, and row i + 1 follows draft i.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -51,11 +52,11 @@ def verify(policy: Policy, trial: Trial, logits: Logits, depth: int) -> Verdict:
     else:
         tokens, accepted, path = standard.judge(trial, processed, depth)
 
-    totals = jax.nn.logsumexp(logits, axis=-1)
-    peaks = totals if processed is logits else totals + processed.max(axis=-1)
-    own = logits[jnp.arange(len(logits))[:, None], path, tokens]
-    logprobs, sound = own - trial.draft.along(path, totals), jnp.isfinite(peaks)
-    return Verdict(tokens, accepted, path, logprobs, trial.draft.along(path, sound))
+    along, batch = partial(trial.draft.along, path), jnp.arange(len(logits))[:, None]
+    logprobs = logits[batch, path, tokens] - along(jax.nn.logsumexp(logits, axis=-1))
+    # A policy may leave no token, or allow one that the target does not.
+    judged = logprobs if processed is logits else along(logits.max(-1) + processed.max(-1))
+    return Verdict(tokens, accepted, path, logprobs, jnp.isfinite(judged))
 
 
 def _by_own_rule(policy: Policy, trial: Trial, logits: Logits, depth: int) -> standard.Ruling:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from specdec import make_mesh
-from specdec.memory.overflow import contained
+from specdec.memory.overflow import safe_to_store
 from specdec.testing import tiny_target
 from tests.helpers import engine_for, prompts_of, slow_unless
 from tests.overflows import HUGE, VOCAB, Insisting, make_overflow
@@ -52,7 +52,8 @@ def test_with_no_cache_an_overflow_spoils_the_rows_from_its_own_on(family):
 
 
 def test_a_value_that_overflows_alone_is_not_hidden():
-    keys, values = contained(jnp.ones((2, 2), jnp.float16), jnp.float16([[1, jnp.inf], [2, 3]]))
+    values = jnp.float16([[1, jnp.inf], [2, 3]])
+    keys, values = safe_to_store({"keys": jnp.ones_like(values), "values": values}).values()
     np.testing.assert_array_equal(keys, [[1, np.nan], [1, 1]])
     np.testing.assert_array_equal(values, [[1, 0], [2, 3]])
 
