@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 import subprocess
@@ -10,6 +11,10 @@ from pathlib import Path
 
 import jax
 import pytest
+
+from specdec import Engine, SamplingParams
+from specdec.engine.options import OptionKeywords, Options
+from specdec.policy.params import SamplingKeywords
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,6 +27,35 @@ def test_every_public_name_is_in_the_manual(package):
     manual = "".join(page.read_text() for page in PAGES)
     names = importlib.import_module(package).__all__
     assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
+
+
+@pytest.mark.parametrize("package", [name for name in PUBLIC if name.startswith("specdec")])
+def test_every_public_name_has_an_example(package):
+    module = importlib.import_module(package)
+    members = {name: getattr(module, name) for name in module.__all__}
+    assert [n for n, x in members.items() if callable(x) and ">>>" not in (x.__doc__ or "")] == []
+
+
+@pytest.mark.parametrize(
+    ("keywords", "fields"), [(OptionKeywords, Options), (SamplingKeywords, SamplingParams)]
+)
+def test_editors_are_told_every_keyword(keywords, fields):
+    assert keywords.__annotations__ == fields.__annotations__
+
+
+def test_signatures_name_every_option():
+    for method in Engine, Engine.from_pretrained, Engine.replace:
+        assert inspect.signature(method).parameters["batch_size"].default == 8
+    for method in Engine.generate, Engine.submit, Engine.stream, Engine.prefill:
+        assert inspect.signature(method).parameters["max_new_tokens"].default == 256
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["targets", "drafters", "policies"])
+def test_a_page_on_writing_your_own_runs_from_top_to_bottom(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    exec("".join(blocks), {"__name__": page})
+    assert "testing.check_" in blocks[-1]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -50,7 +84,9 @@ def test_the_examples_in_docstrings_hold():
 
 def test_importing_starts_no_back_end_and_needs_no_torch():
     program = """
-import sys, jax, specdec.cli, specdec.testing, specdec.train
+import sys, jax, specdec
+assert not [name for name in sys.modules if "orbax" in name or "mosaic.gpu" in name]
+import specdec.cli, specdec.testing, specdec.train
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a back end has started
 assert not {"torch", "transformers", "pallas_kernels.gqa.gpu"} & set(sys.modules)
 """

@@ -36,6 +36,10 @@ class Committed:
         next_tokens: The token after each.
         features: The target's state at each position, one array for each of the drafter's taps.
         last: Each request's last real row.
+
+    >>> tokens = jnp.array([[5, 6, 0]])
+    >>> Committed(None, tokens, tokens + 1, features=(), last=jnp.array([1])).at_last(tokens).tolist()
+    [6]
     """
 
     view: View
@@ -63,6 +67,10 @@ class Context:
         tree_view: `tree_view(ancestry, rows)` is a pass over the newest `rows` nodes of a tree
             whose roots are at the anchor's position.
         live: Which requests are running. The others' drafts are ignored.
+
+    >>> tokens, lengths = jnp.array([[5, 6, 7, 0]]), jnp.array([2])
+    >>> Context(tokens, lengths, 3, settings=None, view=None, tree_view=None).anchor.tolist()
+    [7]
     """
 
     tokens: Int[Array, "batch length"]
@@ -141,7 +149,11 @@ class Drafter(Remembering):
 
 
 class Plain(Drafter):
-    """Drafts nothing, which makes a round one step of ordinary decoding."""
+    """Drafts nothing, which makes a round one step of ordinary decoding.
+
+    >>> Plain().max_draft_tokens
+    0
+    """
 
     default_draft_tokens = max_draft_tokens = 0
 

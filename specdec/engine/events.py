@@ -8,7 +8,11 @@ type Kind = Literal["admitted", "emitted", "preempted", "finished"]
 
 
 class Event[J](NamedTuple):
-    """One thing that happened to a `job`. If it emitted tokens, `token_ids` are those."""
+    """One thing that happened to a `job`. If it emitted tokens, `token_ids` are those.
+
+    >>> Event("emitted", "a job", [4, 2]).token_ids
+    [4, 2]
+    """
 
     kind: Kind
     job: J

@@ -36,6 +36,12 @@ class Handoff:
         entries: Each cache layer's, `[padded length, width]` in token order, free of any paging.
         carry: What has one row a request: the drafter's carry, and any recurrent layer's state.
         policy_state: Its arrays.
+
+    >>> from specdec import Engine, NGram, testing
+    >>> engine = Engine(testing.tiny_target(), NGram(), batch_size=1, greedy_only=True)
+    >>> sent = engine.prefill([1, 2, 3], max_new_tokens=1).to_bytes()
+    >>> Handoff.from_bytes(sent).prompt_token_ids
+    [1, 2, 3]
     """
 
     model: str

@@ -22,6 +22,13 @@ def attend_across_ranks(
     Args:
         attend: `pallas_kernels.paged_mla` or `paged_gqa`; it receives `args` and `kwargs`.
         axis_name: The axis whose ranks split the positions; None if there is but one.
+
+    >>> def attend(out):  # as if each rank's keys had equal weight
+    ...     return out, jnp.zeros(out.shape[:-1])
+    >>> outs = jnp.array([0.0, 4.0]).reshape(2, 1, 1, 1, 1)
+    >>> merged = lambda out: attend_across_ranks(attend, out, axis_name="cp")[0]
+    >>> jax.vmap(merged, axis_name="cp")(outs).ravel().round(3).tolist()
+    [2.0, 2.0]
     """
     out, lse = attend(*args, **kwargs)
     if axis_name is None:

@@ -34,21 +34,34 @@ def local_seq_lens(
 
 
 def owner(positions: ArrayLike, cp_size: int, interleave: int = 1) -> Int[Array, "..."]:
-    """The rank that holds each position."""
+    """The rank that holds each position.
+
+    >>> owner(jnp.arange(6), 2, 2).tolist()
+    [0, 0, 1, 1, 0, 0]
+    """
     _check(cp_size, interleave)
     return _signed(positions) // interleave % cp_size
 
 
 def local_slot(positions: ArrayLike, cp_size: int, interleave: int = 1) -> Int[Array, "..."]:
-    """Each position's index among those that its owner holds."""
+    """Each position's index among those that its owner holds.
+
+    >>> local_slot(jnp.arange(6), 2, 2).tolist()
+    [0, 1, 0, 1, 2, 3]
+    """
     return local_seq_lens(positions, cp_size, owner(positions, cp_size, interleave), interleave)
 
 
 def global_position(
     slots: ArrayLike, cp_size: int, cp_rank: ArrayLike, interleave: int = 1
 ) -> Int[Array, "..."]:
-    """The position in each of a rank's slots: the inverse of `local_slot`."""
-    laps, rest = jnp.divmod(jnp.asarray(slots), interleave)
+    """The position in each of a rank's slots: the inverse of `local_slot`.
+
+    >>> global_position(jnp.arange(4), 2, 1, 2).tolist()
+    [2, 3, 6, 7]
+    """
+    _check(cp_size, interleave)
+    laps, rest = jnp.divmod(_signed(slots), interleave)
     return (laps * cp_size + cp_rank) * interleave + rest
 
 

@@ -48,6 +48,10 @@ class Trial:
         lengths: The position of each anchor.
         settings: The fields of `SamplingParams` that are numbers, as arrays.
         state: The policy's own, one row a request.
+
+    >>> draft = Draft(jnp.array([[8, 9]]), jnp.ones((1, 2), bool))
+    >>> Trial(draft, jnp.array([[5, 6, 7]]), jnp.array([2]), settings=None).positions.tolist()
+    [[3, 4, 5]]
     """
 
     draft: Draft

@@ -24,6 +24,13 @@ class Info(NamedTuple):
         status: Each request's `Status` afterwards.
         draft_logits: `Draft.logits`.
         fell_back: Whose index seed was invalid, so that the indexer ran. None with no IndexShare.
+
+    >>> from specdec import NGram, init, step, testing
+    >>> models = testing.tiny_target(), NGram()
+    >>> state = init(*models, [[1, 2, 3]], draft_tokens=3, greedy_only=True)
+    >>> _, info = jax.jit(step, donate_argnums=2)(*models, state)
+    >>> (info.added - info.accepted).tolist()  # the target's own token
+    [1]
     """
 
     tokens: Int[Array, "*rounds batch slots"]

@@ -24,6 +24,10 @@ def assert_lossless(engine: Engine, prompts: Sequence[Prompt], max_new_tokens: i
 
     A failure names the first divergence and the target's margin between the two tokens there. In
     bfloat16 a margin near rounding error is a tie, not a fault.
+
+    >>> from specdec import NGram, testing
+    >>> engine = Engine(testing.tiny_target(), NGram(), batch_size=1, greedy_only=True)
+    >>> assert_lossless(engine, [[1, 2, 3]], max_new_tokens=8)
     """
     expected = engine.replace(drafter=None).generate(prompts, max_new_tokens=max_new_tokens)
     found = engine.generate(prompts, max_new_tokens=max_new_tokens)
@@ -96,6 +100,14 @@ def check_drafter(
     In order: the shapes of its carry and drafts under jit; sampled drafts against their logits;
     lossless output; drafts from the paged cache against cache-free ones; a prefix hit against none;
     and, if JAX has two devices, context parallelism against one device.
+
+    >>> from specdec import NGram, testing
+    >>> class Forgetful(NGram):
+    ...     def init_carry(self, target, batch):
+    ...         return np.zeros(8)  # it lacks the batch axis
+    >>> check_drafter(testing.tiny_target(), Forgetful())  # doctest: +IGNORE_EXCEPTION_DETAIL
+    Traceback (most recent call last):
+    AssertionError: ...
     """
     count, vocab = resolve_draft_tokens(drafter, draft_tokens), target.config.vocab_size
     chex.assert_tree_shape_prefix(drafter.init_carry(target, 3), (3,))

@@ -72,7 +72,11 @@ def tiny_target(
     seed: int = 0,
     dtype: DTypeLike = jnp.float32,
 ) -> Target:
-    """A random model of one of `FAMILIES`. Its first layer is dense, as in the real ones."""
+    """A random model of one of `FAMILIES`. Its first layer is dense, as in the real ones.
+
+    >>> tiny_target("deepseek_v3", layers=3).config.depth
+    3
+    """
     if family not in FAMILIES:
         raise SpecdecError(f"family must be one of {list(FAMILIES)}, got {family!r}")
     keys: dict[str, Any] = {
@@ -87,7 +91,11 @@ def tiny_target(
 
 
 def tiny_drafter(method: str, target: Target, *, block_size: int = 6, seed: int = 1) -> Drafter:
-    """A random drafter of one of `METHODS`. EAGLE-3 has a reduced vocabulary, DFlash a window."""
+    """A random drafter of one of `METHODS`. EAGLE-3 has a reduced vocabulary, DFlash a window.
+
+    >>> tiny_drafter("dflash", tiny_target(), block_size=8).max_draft_tokens
+    7
+    """
     config = target.config
     last, vocab = config.mtp_layer, VocabConfig(size=config.vocab_size)
     dense = dataclasses.replace(last, mlp=MLPConfig(width=40))

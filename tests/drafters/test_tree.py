@@ -72,6 +72,25 @@ def test_a_tree_leaves_nothing_staged_in_its_state():
     assert jax.tree.structure(after) == jax.tree.structure(state)
 
 
+class Bigram(specdec.Stepwise):
+    def advance(self, target, state, tokens, view, caches):
+        return target.embed_tokens(tokens), caches
+
+    def logits(self, target, state):
+        return target.logits(state)
+
+
+def test_a_tree_grows_from_ones_own_stepwise_drafter():
+    target, (prompt,) = pair("eagle", layers=1)[0], prompts_of(5)
+    drafter = Tree(Bigram(), width=2, nodes=6)
+    state = greedy_init(target, drafter, [prompt], draft_tokens=2, layout=Layout(page_size=64))
+    drafted = jax.jit(specdec.step)(target, drafter, state)[1].drafted[0].tolist()
+
+    ranked = np.argsort(-target.logits(target.embed_tokens(np.arange(67))))
+    children = ranked[state.requests.tokens[0, 5], :2]
+    assert drafted == [*children, *ranked[children, :2].ravel()]
+
+
 def test_a_block_drafter_cannot_grow_a_tree():
     with pytest.raises(SpecdecError, match="needs a Stepwise drafter"):
         Tree(pair("dflash")[1])

@@ -1,9 +1,7 @@
 """The checks that users get pass a sound drafter, and catch the faults that they are for."""
 
-import re
-from pathlib import Path
-
 import jax
+import jax.numpy as jnp
 import pytest
 
 import specdec
@@ -37,11 +35,32 @@ class Boastful(Eagle):
         return logits.argmax(axis=-1), super().choose(context, logits, index)[1]
 
 
-def test_a_drafter_written_from_the_manual_passes():
-    page = (Path(__file__).parents[2] / "docs" / "drafters.md").read_text()
-    (source,) = re.findall(r"```python\n(class Recall.*?)```", page, re.DOTALL)
-    exec(source, scope := {"specdec": specdec, "jnp": jax.numpy})
-    check_drafter(TARGET, scope["Recall"](TARGET), draft_tokens=2)
+class Recall(specdec.Drafter):
+    """As the manual of commit ef66758 has it."""
+
+    taps = (-1,)
+
+    def __init__(self, target):
+        entry = 1, target.config.hidden
+        super().__init__(cache_spec=[{"keys": entry, "values": entry}])
+
+    def extend(self, target, pools, rows):
+        keys, values = target.embed_tokens(rows.tokens), rows.features[0]
+        entries = {"keys": keys[:, :, None], "values": values[:, :, None]}
+        return None, (rows.view.write(pools[0], entries),)
+
+    def propose(self, target, pools, carry, context):
+        token, tokens, logits = context.anchor, [], []
+        past = context.view(-1, 1)
+        for index in range(context.draft_tokens):
+            state = past.gqa(target.embed_tokens(token)[:, None, None], pools[0], 8.0, None)
+            token, drawn_from = context.choose(target.logits(state[:, 0, 0]), index)
+            tokens, logits = [*tokens, token], [*logits, drawn_from]
+        return specdec.Draft.chain(jnp.stack(tokens), jnp.stack(logits)), pools
+
+
+def test_a_drafter_written_from_the_first_manual_passes():
+    check_drafter(TARGET, Recall(TARGET), draft_tokens=2)
 
 
 def test_drafts_that_do_not_follow_their_logits_are_caught():
