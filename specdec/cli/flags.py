@@ -18,6 +18,9 @@ from specdec.text.files import place, read_text
 from specdec.text.prompts import Prompt, read_prompts
 from specdec.text.values import checked_text, unpacked
 
+_CPU_DEVICES = 64
+"""Each is a thread, and all must meet in every collective."""
+
 
 def add_shared(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT")
@@ -110,7 +113,7 @@ def engine_of(args: argparse.Namespace, requests: int | None = None) -> Engine:
         ranks = whole_number("--cp × --tp", args.cp * args.tp, most=MAX_DEVICES)
         # A CPU can pose as several devices, unless JAX has started and it is too late to ask.
         with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", ranks)
+            jax.config.update("jax_num_cpu_devices", min(ranks, _CPU_DEVICES))
         mesh = make_mesh(cp=args.cp, tp=args.tp)
     names = ("dtype", "tree", "draft_tokens", "batch_size", "memory_budget", "cp_interleave")
     options: dict[str, Any] = {name: getattr(args, name) for name in names}

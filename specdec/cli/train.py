@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import re
+import tempfile
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from specdec import checkpoints
 from specdec.checkpoints.folder import check_writable
 from specdec.cli import flags
 from specdec.cli.output import remark
+from specdec.drafters.base import Drafter
 from specdec.drafters.dflash import DFlash
 from specdec.drafters.dspark import DSpark
 from specdec.drafters.eagle import Eagle
@@ -42,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--init", metavar="DRAFTER", help="fine-tune: a Hub id, a folder, or mtp for the target's")
     add("--dtype", choices=["float32", "bfloat16"], help="to compute in; default: float32 on a CPU")
     add("--compact", action="store_true", help="save in bfloat16, and nothing that is borrowed")
+    add("--format", choices=["speculators", "specforge", "zlab"], help="SGLang reads the last two")
     add("--report-every", type=int, default=500, metavar="STEPS", help="measure and save")
 
     add = parser.add_argument_group("data").add_argument
@@ -69,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from specdec.train import Recipe, fit
+    from specdec.train import Example, Recipe, fit, new_drafter
     from specdec.train.drafters import blueprint
     from specdec.train.loop import origins
 
@@ -78,6 +81,7 @@ def run(args: argparse.Namespace) -> int:
     recipe = Recipe(**{name: value for name, value in given.items() if value is not None})
     _check(args)
     chat, stored = flags.chat_of(args), _claim(args)
+    checkpoints.check_configs(args.target, None if args.init == "mtp" else args.init)
     folder = checkpoints.resolve(args.target)
     target = checkpoints.load_target(folder, dtype=args.dtype)
     recipe = dataclasses.replace(recipe, length=min(recipe.length, target.config.max_length))
@@ -86,6 +90,15 @@ def run(args: argparse.Namespace) -> int:
         blueprint(target.config, recipe)  # refuses a bad shape before any answer is generated
     elif _method(drafter) != "eagle":  # which trains as EAGLE-3 does
         recipe = dataclasses.replace(recipe, method=_method(drafter))
+
+    if args.format:  # A trial refuses one that cannot hold the drafter, before any work is lost.
+        with tempfile.TemporaryDirectory() as scratch:
+            _save(
+                args,
+                drafter or new_drafter(target, [Example.of([0], [0])], recipe),
+                target,
+                scratch,
+            )
 
     tokenizer = _tokenizer(args, folder, chat)
     rows = None if args.data is None else _rows(args, target, tokenizer, recipe)
@@ -97,14 +110,8 @@ def run(args: argparse.Namespace) -> int:
     tokens = sum(int(example.supervised.sum()) for example in examples)
     _timed_remark(f"{len(examples)} examples with {tokens} tokens to learn", start)
 
-    def save(drafter: NeuralDrafter) -> None:
-        dtype = "bfloat16" if args.compact else None
-        checkpoints.save_drafter(
-            drafter, target, args.out, target_name=args.target, dtype=dtype, compact=args.compact
-        )
-
     def on_report(drafter: NeuralDrafter, report: "Report") -> None:
-        save(drafter)
+        _save(args, drafter, target, args.out)
         _timed_remark(_described(report), start)
 
     drafter, reports = fit(
@@ -115,9 +122,15 @@ def run(args: argparse.Namespace) -> int:
         report_every=args.report_every,
         on_report=on_report,
     )
-    save(drafter)  # a run that had finished before made no report now
+    _save(args, drafter, target, args.out)  # a run that had finished before made no report now
     print(f"saved in {args.out}; {_described(reports[-1])}")
     return 0
+
+
+def _save(args: argparse.Namespace, drafter: Drafter, target: Target, folder: Path | str) -> None:
+    dtype = "bfloat16" if args.compact else None
+    how = {"target_name": args.target, "compact": args.compact, "format": args.format}
+    checkpoints.save_drafter(drafter, target, folder, dtype=dtype, **how)
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -131,6 +144,8 @@ def _check(args: argparse.Namespace) -> None:
     ]:
         if value is not None:
             whole_number(flag, value, most=most)
+    if args.data is not None and not _path(args.data).exists():
+        raise SpecdecError(f"{args.data}: no such file")
     if args.data is None and args.keep_answers:
         raise SpecdecError("--keep-answers needs --data")
     if args.data is not None and args.own_prompts:

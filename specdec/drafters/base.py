@@ -38,7 +38,8 @@ class Committed:
         last: Each request's last real row.
 
     >>> tokens = jnp.array([[5, 6, 0]])
-    >>> Committed(None, tokens, tokens + 1, features=(), last=jnp.array([1])).at_last(tokens).tolist()
+    >>> rows = Committed(None, tokens, tokens + 1, features=(), last=jnp.array([1]))
+    >>> rows.at_last(tokens).tolist()
     [6]
     """
 

@@ -8,7 +8,7 @@ from pallas_kernels import Implementation, top_k_positions
 from specdec.parallel.layout import Layout
 from specdec.parallel.lengths import global_position, local_slot, owner
 
-type Candidates = tuple[Int[Array, "batch rows n"], Float[Array, "batch rows n"]]
+type Candidates = tuple[Int[Array, "batch rows _"], Float[Array, "batch rows _"]]
 """Positions and their scores. An empty entry is -1, and scores -inf."""
 
 

@@ -161,6 +161,8 @@ def test_every_number_has_a_limit_that_is_checked_before_any_fetch(
         (["--steps", "0"], "steps must be a whole number, at least 1"),
         (["--learning-rate", "nan"], "learning_rate must be from"),
         (["--taps", "9"], "taps must be from 0 to the target's 2 layers"),
+        (["--format", "specforge", "--layers", "2"], "cannot hold this drafter"),
+        (["--format", "specforge", "--compact"], "save it without compact"),
         (["--kv-heads", "3"], "kv_heads must divide"),
         (["--method", "mtp", "--layers", "2"], "shaped by its target"),
         (["--init", "mtp"], "no MTP weights"),
