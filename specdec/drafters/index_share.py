@@ -65,7 +65,7 @@ def seed_or_else(
     return jnp.where(fell_back[:, None], fresh, seed), fell_back
 
 
-def select_seeds(seed: Seed, rows: Int[Array, "rows"]) -> Seed:
+def select_seeds(seed: Seed, rows: Int[Array, "rows"]) -> Int[Array, "rows k"]:
     """The seeds of a filtered, reordered or padded batch. A row that there is not has no seed.
 
     >>> select_seeds(jnp.array([[0, 2], [1, 3]]), jnp.array([1, -1, 0, 2])).tolist()
@@ -74,7 +74,7 @@ def select_seeds(seed: Seed, rows: Int[Array, "rows"]) -> Seed:
     return jnp.asarray(seed).at[rows].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
 
 
-def split_seeds(seed: Seed, sizes: Sequence[int]) -> list[Seed]:
+def split_seeds(seed: Seed, sizes: Sequence[int]) -> list[Int[Array, "_ k"]]:
     """The seeds of consecutive parts of a batch.
 
     >>> [part.tolist() for part in split_seeds(jnp.array([[0], [1], [2]]), [1, 2])]

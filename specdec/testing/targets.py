@@ -70,7 +70,7 @@ def _logprobs(target: Target, tokens: Array, view: DenseView) -> Array:
 
 def _check_shapes(target: Target, tokens: Any) -> None:
     def traced(target: Target, tokens: Array) -> Any:
-        before = jax.tree.flatten(target)
+        before: Any = jax.tree.flatten(target)
         results = _forward(target, tokens, _dense())
         after = jax.tree.flatten(target)
         same = before[1] == after[1] and list(map(id, before[0])) == list(map(id, after[0]))
