@@ -1,4 +1,4 @@
-"""Checks and times the Hopper attention kernels against FlashInfer, on the same inputs.
+"""Checks and times the GPU attention kernels against FlashInfer, on the same inputs.
 
     python -m benchmarks.attention [SHAPE ...] [--output FILE]
 
@@ -18,17 +18,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import pallas_kernels
 from benchmarks import attention_peer
 from benchmarks.attention_shapes import MLA_SHAPES, SHAPES, Shape
 from benchmarks.turns import IN_ORDER, Measure, finish, take_turns
+from pallas_kernels import Implementation
 from pallas_kernels.mla.gpu import plan_work
 
 PAGE_SIZE = 64
 POOLS = 4
 PASSES = 8
 TOLERANCE = 5e-3
+# Each column of the results: a back end, or None for the default, and the cache's type.
+VARIANTS: dict[str, tuple[Implementation | None, DTypeLike]] = {
+    "mma_us": ("mosaic_mma", jnp.bfloat16),
+    "fp8_us": (None, jnp.float8_e4m3fn),
+    "us": (None, jnp.bfloat16),  # Last, so that it finds the card as warm as the peer does.
+}
 
 
 def make_inputs(shape: Shape, normal: Callable[..., Any]) -> tuple[Any, ...]:
@@ -47,11 +55,11 @@ def make_inputs(shape: Shape, normal: Callable[..., Any]) -> tuple[Any, ...]:
     return outs, qs, pools, table, limits
 
 
-def program(shape: Shape) -> Any:
+def program(shape: Shape, implementation: Implementation | None) -> Any:
     """Passes in a loop on the device. Like a model's layers, the calls of a pass share a plan."""
 
     def attend(*args: jax.Array) -> jax.Array:
-        options = {"scale": shape.scale, "implementation": "mosaic_gpu"}
+        options = {"scale": shape.scale, "implementation": implementation}
         if shape.kv_heads:
             return pallas_kernels.paged_gqa(*args, **options)[0]
         return pallas_kernels.paged_mla(*args, value_width=shape.value_width, **options)[0]
@@ -95,23 +103,38 @@ def planning_program(shape: Shape) -> Any:
 def prepare(shape: Shape) -> Measure:
     """Compiles, and returns the measurement, which needs the card to itself."""
     examples = make_inputs(shape, lambda *dims: jax.ShapeDtypeStruct(dims, jnp.bfloat16))
-    run = program(shape).lower(*examples).compile()
+
+    def compiled(implementation: Implementation | None, cache: DTypeLike) -> Any:
+        outs, qs, pools, *paging = examples
+        pools = jax.tree.map(lambda pool: pool.update(dtype=cache), pools)
+        return program(shape, implementation).lower(outs, qs, pools, *paging).compile()
+
+    runs = {name: compiled(*variant) for name, variant in VARIANTS.items()}
     plan = None if shape.kv_heads else planning_program(shape).lower(examples[-1]).compile()
     calls = PASSES * shape.calls
     attention_peer.warm_up()
 
     def measure() -> dict[str, Any]:
-        outs, *inputs = jax.device_put(make_inputs(shape, attention_peer.random_normal))
-        error = attention_peer.error_against_float64(shape, *inputs)
-        outs = run(outs, *inputs)
-        row = {"floor_us": round(shape.floor_us(), 1), "error": error(outs[0])}
-        row["us"] = microseconds(lambda x: run(x, *inputs), outs, jax.block_until_ready, calls)
-        assert row["error"] < TOLERANCE, row
-        # Each head width costs FlashInfer a long compilation, so the small model goes without.
-        if shape.width > 64:
+        inputs = jax.device_put(make_inputs(shape, attention_peer.random_normal)[1:])
+        row = {"floor_us": round(shape.floor_us(), 1), "error": 0.0}
+        for name, (_, cache) in VARIANTS.items():
+            qs, pools, *paging = inputs
+            pools = [[pool.astype(cache) for pool in each] for each in pools]
+            exact = [pool.astype(jnp.bfloat16).block_until_ready() for pool in pools[0]]
+            error = attention_peer.error_against_float64(shape, qs, [exact], *paging)
+            own = qs, pools, *paging
+            outs = runs[name](jax.device_put(examples[0]), *own)
+            worst = error(outs[0])
+            assert worst < TOLERANCE, (name, worst)
+            row["error"] = max(row["error"], worst)
+            launch = functools.partial(lambda run, own, outs: run(outs, *own), runs[name], own)
+            row[name] = microseconds(launch, outs, jax.block_until_ready, calls)
+        # Each head width costs FlashInfer a long compilation, so the rarer ones go without.
+        if shape.width in (128, 576):
             replay, out = attention_peer.flashinfer_graph(shape, PASSES, *inputs)
             peer_us = microseconds(replay, None, attention_peer.synchronize, calls)
             row |= {"flashinfer_us": peer_us, "ratio": round(row["us"] / peer_us, 3)}
+            error = attention_peer.error_against_float64(shape, *inputs)
             assert error(out) < TOLERANCE, "the peer solved another problem"
         if plan:
             limits = jax.device_put(examples[-1])
@@ -132,6 +155,10 @@ def main() -> None:
         mean = statistics.geometric_mean(report["shapes"][name]["ratio"] for name in MLA_SHAPES)
         report["mla_geometric_mean"] = round(mean, 3)
         print(f"MLA takes {mean:.3f} of FlashInfer's time (geometric mean)")
+    slowdowns = {name: row["mma_us"] / row["us"] for name, row in report["shapes"].items()}
+    for kind, is_mla in (("mla", True), ("gqa", False)):
+        if chosen := [x for name, x in slowdowns.items() if (name in MLA_SHAPES) == is_mla]:
+            report[f"mma_{kind}_geometric_mean"] = round(statistics.geometric_mean(chosen), 3)
     finish(work, report, args.output)
 
 

@@ -53,6 +53,11 @@ SHAPES = {
         for batch, length in ((1, 32768), (64, 4096))
         for queries in (1, 6, 16)
     },
+    "qwen3-uneven": Shape((512,) * 31 + (65536,) + (512,) * 32, 4, 32, 8, 128),
+    "qwen3-ragged": Shape(tuple(_RAGGED.tolist()), 4, 32, 8, 128),
+    "one-kv-head": Shape((65536,), 4, 8, 1, 128),
+    "width-256": Shape((8192,) * 16, 4, 16, 4, 256),
+    "width-512": Shape((8192,) * 16, 2, 16, 2, 512),
     "smollm2-1x300-q1": Shape((300,), 1, 9, 3, 64, calls=64),
     "smollm2-1x2000-q6": Shape((2000,), 6, 9, 3, 64, calls=64),
     "smollm2-1024x300-q1": Shape((300,) * 1024, 1, 9, 3, 64),

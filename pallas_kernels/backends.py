@@ -11,10 +11,20 @@ from typing import Any, Literal
 import jax
 from jax.sharding import AbstractDevice
 
-type Implementation = Literal["xla", "mosaic_gpu", "mosaic_tpu"]
+type Implementation = Literal["xla", "mosaic_gpu", "mosaic_mma", "mosaic_tpu"]
 type Shaped = jax.Array | jax.ShapeDtypeStruct
 
-_FILES = {"xla": "reference", "mosaic_gpu": "gpu", "mosaic_tpu": "tpu"}
+_FILES = {"xla": "reference", "mosaic_gpu": "gpu", "mosaic_mma": "mma", "mosaic_tpu": "tpu"}
+
+# For a card that is described but not present, of which JAX knows only the name.
+_CAPABILITIES = {
+    r"A(100|800|30)": (8, 0),
+    r"A(10G?|40)|RTX 30\d\d": (8, 6),
+    r"L(4|40S?)|RTX 40\d\d": (8, 9),
+    r"G?H(100|200|800|20)": (9, 0),
+    r"G?B(200|300)": (10, 0),
+    r"RTX 50\d\d": (12, 0),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +83,24 @@ def target_device() -> AbstractDevice:
     return AbstractDevice(device.device_kind, cores, device.platform)
 
 
+def present_card() -> Any | None:
+    """One of this process's GPUs that is of the target's kind, if there is one."""
+    target = target_device()
+    if target.platform != "gpu":
+        return None
+    return next((x for x in jax.local_devices() if x.device_kind == target.device_kind), None)
+
+
+def compute_capability() -> tuple[int, ...]:
+    """The target's, or (0, 0) if it is no NVIDIA card."""
+    if card := present_card():
+        version = re.fullmatch(r"(\d+)\.(\d+)", card.compute_capability)
+        return tuple(map(int, version.groups())) if version else (0, 0)
+    kind = target_device().device_kind
+    known = (x for name, x in _CAPABILITIES.items() if re.search(rf"\b({name})\b", kind))
+    return next(known, (0, 0))
+
+
 def choose(
     kernels: Kernels,
     implementation: Implementation | None,
@@ -116,7 +144,8 @@ def _wrong_device(name: Implementation) -> str | None:
     device = target_device()
     if name == "mosaic_tpu" and device.platform != "tpu":
         return f"needs a TPU, not {device.device_kind}"
-    # An abstract device has a name but no compute capability. These are the cards that have 9.0.
-    if name == "mosaic_gpu" and not re.search(r"\bG?H(100|200|800|20)\b", device.device_kind):
+    if name == "mosaic_gpu" and compute_capability() != (9, 0):
         return f"needs a Hopper GPU (compute capability 9.0), not {device.device_kind}"
+    if name == "mosaic_mma" and compute_capability() < (8, 0):
+        return f"needs an NVIDIA GPU of compute capability 8.0 or more, not {device.device_kind}"
     return None

@@ -1,4 +1,4 @@
-"""What the Hopper attention kernels share: a tile of 64 query rows against a page of 64 keys."""
+"""What the GPU attention kernels share. On Hopper, 64 query rows meet a page of 64 keys."""
 
 import functools
 import math
@@ -20,6 +20,9 @@ type Ref = Any
 TILE = 64  # The rows of one tensor-core instruction, and the keys of one page.
 MATRIX = plgpu.Layout.WGMMA
 ROWS = MATRIX.reduce(1)
+# For moving rows between memories: eight threads take 64 columns.
+COPY = plgpu.Layout.TILED(plgpu.Tiling(((16, 64), (4, 8))), (-4,), (-2, -3), -1)
+FP8 = jnp.dtype(jnp.float8_e4m3fn)
 
 # A running maximum starts finite, so that a row without keys never computes inf - inf.
 LOWEST = float(jnp.finfo(jnp.float32).min)
@@ -27,8 +30,10 @@ LOWEST = float(jnp.finfo(jnp.float32).min)
 
 def unsupported(q: Shaped, pool: Shaped) -> str | None:
     """The objections that every kernel has."""
-    if q.dtype != pool.dtype or q.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"needs queries and cache both bfloat16 or both float16, not {q.dtype}, {pool.dtype}"
+    if q.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"needs bfloat16 or float16 queries, not {q.dtype}"
+    if pool.dtype not in (q.dtype, FP8):
+        return f"needs a cache of {q.dtype} or {FP8}, not {pool.dtype}"
     if pool.shape[1] != TILE:
         return f"needs pages of {TILE} slots, not {pool.shape[1]}"
     return None
@@ -39,20 +44,42 @@ def multiprocessors() -> int:
     return target_device().num_cores or 132
 
 
-def compiler_params(*, auto_barriers: bool = True) -> plgpu.CompilerParams:
-    """Explicit layouts, hardware exp2, and no shared memory set aside for reductions."""
+def compiler_params(
+    *, auto_barriers: bool = True, reduction_bytes: int = 0
+) -> plgpu.CompilerParams:
+    """Explicit layouts, hardware exp2, and by default no shared memory for reductions."""
     return plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
         approx_math=True,
-        reduction_scratch_bytes=0,
+        reduction_scratch_bytes=reduction_bytes,
         unsafe_no_auto_barriers=not auto_barriers,
     )
 
 
-def operand(shape: tuple[int, ...], dtype: jnp.dtype) -> pl.MemoryRef:
+def operand(shape: tuple[int, ...], dtype: jnp.dtype, swizzle: int = 128) -> pl.MemoryRef:
     """Shared memory in the order in which the tensor cores read it."""
-    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    itemsize = jnp.dtype(dtype).itemsize
+    swizzle = math.gcd(shape[-1] * itemsize, swizzle)
+    transforms = plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def narrow(shape: tuple[int, ...]) -> pl.MemoryRef:
+    """Shared memory for FP8, in the order in which `widen_into` reads it fastest."""
+    return operand(shape, FP8, swizzle=64)
+
+
+def widen(x: Array, dtype: DTypeLike) -> Array:
+    """Exactly `x`, in a 16-bit type. The hardware widens FP8 only to float16."""
+    direct = x.dtype != FP8 or dtype == jnp.float16
+    return (x if direct else x.astype(jnp.float32)).astype(dtype)
+
+
+def widen_into(wide: Ref, source: Ref) -> None:
+    """Copies FP8 into an `operand`, sixteen rows at a time so as to need few registers."""
+    for n in range(wide.shape[0] // 16):
+        rows = chunk(n, 16)
+        wide[rows] = widen(plgpu.load(source.at[rows], layout=COPY, optimized=False), wide.dtype)
 
 
 def full_rows(value: float, dtype: DTypeLike = jnp.float32) -> Array:
@@ -77,17 +104,17 @@ def fill_from(rows: Int[Array, " tile"], first: Array, value: Array | int) -> In
     return jnp.where(row < first, rows, value)
 
 
-def _slivers(tile: Float[Array, "tile tile"]) -> list[Float[Array, "tile 8"]]:
+def _slivers(tile: Float[Array, "tile keys"]) -> list[Float[Array, "tile 8"]]:
     """A thread holds the same places in every sliver, so slivers combine without shuffles."""
-    return [tile[:, first : first + 8] for first in range(0, TILE, 8)]
+    return [tile[:, first : first + 8] for first in range(0, tile.shape[1], 8)]
 
 
 def mask_scores(
-    scores: Float[Array, "tile tile"],
+    scores: Float[Array, "tile keys"],
     position: Array,
     starts: Int[Array, " tile"] | None,
     limits: Int[Array, " tile"],
-) -> Float[Array, "tile tile"]:
+) -> Float[Array, "tile keys"]:
     """Hides the keys outside each row's `[start, limit)`, in the page that begins at `position`."""
     key = plgpu.broadcasted_iota(jnp.int32, (TILE, 8), 1, layout=MATRIX) + position
     room = across(limits, 8) - key
@@ -119,7 +146,7 @@ class Softmax(NamedTuple):
         scale *= math.log2(math.e)
         highest = functools.reduce(jnp.maximum, _slivers(scores)).max(axis=1)
         peak = jnp.maximum(self.peak, highest * scale)
-        weights = jnp.exp2(scores * scale - across(peak, TILE))
+        weights = jnp.exp2(scores * scale - across(peak, scores.shape[1]))
         decay = jnp.exp2(self.peak - peak)
         totals = sum(_slivers(weights), start=self.totals * across(decay, 8))
         return weights, decay, Softmax(peak, totals)

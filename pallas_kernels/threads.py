@@ -113,6 +113,24 @@ def start_gather(source: Ref, rows: Int[Array, " tile"], tile: Ref, half: Array)
     _ptx(code + "}", [source, tile, rows, half], types=types)
 
 
+def start_fp8_gather(source: Ref, rows: Int[Array, " tile"], tile: Ref, half: Array) -> None:
+    """`start_gather` into plain shared memory. Each `half` moves eight rows of every sixteen."""
+    width = tile.shape[1]
+    code = f"""{{
+        .reg .b32 t, row, piece, to, size; .reg .b64 from;
+        mov.u32 t, %tid.x; bfe.u32 row, t, 2, 3; and.b32 piece, t, 3; bfe.u32 t, t, 5, 2;
+        mad.lo.u32 row, t, 16, row; mad.lo.u32 row, $4, 8, row;
+        mad.lo.u32 to, row, {width}, $1; mad.lo.u32 to, piece, 16, to;
+        neg.s32 t, $4; slct.s32.s32 row, $2, $3, t;
+        slct.u32.s32 size, 16, 0, row; max.s32 row, row, 0;
+        mad.wide.u32 from, row, {width}, $0; mad.wide.u32 from, piece, 16, from;
+    """
+    for offset in range(0, width, 64):
+        code += f"cp.async.cg.shared.global.L2::64B [to+{offset}], [from+{offset}], 16, size;"
+    types = [_INPUT, plgpu.RefType(), hopper.ROWS, plgpu.Layout.WG_SPLAT(())]
+    _ptx(code + "}", [source, tile, rows, half], types=types)
+
+
 def end_gathers() -> None:
     """Makes one group of the copies started since the last group, even if there are none."""
     _ptx("cp.async.commit_group;", [])

@@ -2,15 +2,14 @@
 
 A block is one warpgroup. It takes a tile of rows, which are the query heads of one KV head for a
 run of queries, and streams pages through a ring of buffers. Several blocks share a multiprocessor,
-so one's softmax hides behind another's matmuls. When there are too few tiles to fill the card,
-several blocks *split* a tile's pages. If they can form a cluster they merge their results
-themselves, and a call is one launch. If not, a second kernel merges them.
+so one's softmax hides behind another's matmuls. Several blocks may split a tile's pages (see
+`gpu/splits.py`). If they can form a cluster they merge their parts themselves, and a call is one
+launch. If not, a second kernel merges them.
 """
 
 import dataclasses
 import functools
-import math
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,20 +20,20 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels import hopper
 from pallas_kernels.backends import Shaped
+from pallas_kernels.gpu.parts import Parts
+from pallas_kernels.gpu.splits import Division, Even, Split, divide_keys
 from pallas_kernels.hopper import TILE, Ref
 from pallas_kernels.varying import varying_like
 
-_STAGES = 3
-_MOST_SPLITS = 16  # The largest cluster.
 # A cluster must sit within one of the card's seven or eight groups of multiprocessors, so large
-# clusters load it unevenly once they have more blocks than this between them.
-_MOST_CLUSTERED_BLOCKS = 7 * 16
+# clusters load it unevenly once they fill more multiprocessors than this between them.
+_MOST_CLUSTERED = 7 * 8
 
 
 def unsupported(q: Shaped, k_pool: Shaped) -> str | None:
     """Why this kernel cannot serve these shapes, or None if it can."""
-    if q.shape[3] not in (64, 128):
-        return f"needs heads 64 or 128 wide, not {q.shape[3]}"
+    if q.shape[3] not in (64, 128, 256):
+        return f"needs heads 64, 128 or 256 wide, not {q.shape[3]}"
     return hopper.unsupported(q, k_pool)
 
 
@@ -44,24 +43,42 @@ class _Tiling:
 
     heads: int
     queries: int
-    splits: int
-    clustered: bool
+    all_queries: int
+
+    @classmethod
+    def of(cls, queries: int, group: int) -> "_Tiling":
+        heads = max(n for n in range(1, TILE + 1) if group % n == 0)
+        return cls(heads, pl.cdiv(queries, pl.cdiv(queries, TILE // heads)), queries)
 
     @property
     def rows(self) -> int:
         return self.queries * self.heads
 
+    @property
+    def query_tiles(self) -> int:
+        return pl.cdiv(self.all_queries, self.queries)
 
-def _choose_tiling(q: Shaped, k_pool: Shaped, max_pages: int) -> _Tiling:
-    batch, queries, heads, width = q.shape
-    group = heads * width // k_pool.shape[2]
-    tile_heads = max(n for n in range(1, TILE + 1) if group % n == 0)
-    tile_queries = pl.cdiv(queries, pl.cdiv(queries, TILE // tile_heads))
-    tiles = batch * (heads // tile_heads) * pl.cdiv(queries, tile_queries)
-    most = min(2 * hopper.multiprocessors() // tiles, max_pages // 2, _MOST_SPLITS)
-    splits = 2 ** int(math.log2(max(most, 1)))
-    clustered = splits > 1 and (splits <= 4 or tiles * splits <= _MOST_CLUSTERED_BLOCKS)
-    return _Tiling(tile_heads, tile_queries, splits, clustered)
+    def corner(self, lane: Array) -> tuple[Array, Array]:
+        """A lane's first query and first head. Lanes that read the same keys are neighbours."""
+        head_tile, query_tile = hopper.divide(lane, self.query_tiles)
+        return query_tile * self.queries, head_tile * self.heads
+
+    def place(self, request: Array, lane: Array, row: Array) -> tuple[tuple[Array, ...], Array]:
+        (query, head), (j, h) = self.corner(lane), hopper.divide(row, self.heads)
+        return (request, query + j, head + h), query + j < self.all_queries
+
+
+class _Shared(NamedTuple):
+    """A block's shared memory."""
+
+    rows: Ref  # The queries arrive here, and the output leaves from here.
+    wide_q: Ref  # For queries that do not fit in registers beside the output.
+    keys: Ref
+    values: Ref
+    widened: Ref  # For one page's keys and values, if they are FP8.
+    rows_loaded: Ref
+    page_loaded: Ref
+    parts_stored: Ref  # Only in a cluster.
 
 
 @functools.partial(jax.jit, static_argnames="scale")
@@ -77,213 +94,196 @@ def paged_gqa(
 ) -> tuple[Float[Array, "batch queries heads width"], Float[Array, "batch queries heads"]]:
     """See `pallas_kernels.paged_gqa`."""
     batch, queries, heads, width = q.shape
-    tiling = _choose_tiling(q, k_pool, page_table.shape[1])
-    grid = (batch, heads // tiling.heads, pl.cdiv(queries, tiling.queries))
-    out_type = [jax.ShapeDtypeStruct(q.shape, q.dtype), _float32(*grid, TILE)]
-    if tiling.splits > 1:
-        split_grid = (*grid, tiling.splits)
-        out_type += [
-            jax.ShapeDtypeStruct((*split_grid, tiling.rows, width), q.dtype),
-            _float32(*split_grid, TILE),
-        ]
-    cluster = tiling.splits if tiling.clustered else 1
-    tiles = math.prod(grid)
-    scratch: dict[str, Any] = {
-        "rows": plgpu.SMEM((TILE, width), q.dtype),
-        "keys": hopper.operand((_STAGES, TILE, width), q.dtype),
-        "values": hopper.operand((_STAGES, TILE, width), q.dtype),
-        "rows_loaded": plgpu.Barrier(num_arrivals=tiling.queries),
-        "page_loaded": plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
-        "parts_stored": (
-            plgpu.ClusterBarrier(collective_axes=("split",)) if tiling.clustered else None
-        ),
-    }
-    kernel = plgpu.kernel(
-        functools.partial(_kernel, tiling=tiling, scale=scale),
-        out_type=out_type,
-        scratch_types=scratch,
+    tiling = _Tiling.of(queries, group=heads * width // k_pool.shape[2])
+    lanes, wide = heads // tiling.heads * tiling.query_tiles, width > 128
+    stages, resident = (2, 1) if wide else (3, 2)
+    fp8 = k_pool.dtype == hopper.FP8
+    # One block a multiprocessor keeps the memory busy, unless its pages are small.
+    wanted = hopper.multiprocessors() * (2 if width * k_pool.dtype.itemsize <= 128 else 1)
+    division = divide_keys(
+        key_starts,
+        key_limits,
+        max_pages=page_table.shape[1],
+        lanes=lanes,
+        blocks=wanted,
+    )
+    parts = Parts.of(division, batch, tiling.rows, width)
+    cluster = _cluster_size(division, resident)
+    pages = stages, TILE, width
+    ring = hopper.narrow(pages) if fp8 else hopper.operand(pages, q.dtype)
+    shared = _Shared(
+        rows=plgpu.SMEM((TILE, width), q.dtype),
+        wide_q=hopper.operand((TILE, width), q.dtype) if wide else None,
+        keys=ring,
+        values=ring,
+        widened=hopper.operand((2, TILE, width), q.dtype) if fp8 else None,
+        rows_loaded=plgpu.Barrier(num_arrivals=tiling.queries),
+        page_loaded=plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+        parts_stored=plgpu.ClusterBarrier(collective_axes=("split",)) if cluster > 1 else None,
+    )
+    bounds = (key_limits,) if key_starts is None else (key_limits, key_starts)
+    out, lse, *stored = plgpu.kernel(
+        functools.partial(_kernel, tiling=tiling, parts=parts, scale=scale),
+        out_type=[
+            jax.ShapeDtypeStruct(q.shape, q.dtype),
+            jax.ShapeDtypeStruct((batch, lanes, TILE), jnp.float32),
+            *parts.types(q.dtype, TILE),
+        ],
+        scratch_types={"shared": shared},
         # One axis, because only a CUDA grid's first may pass 65,535.
-        grid=(tiles * tiling.splits // cluster,),
+        grid=(division.blocks // cluster,),
         grid_names=("cluster",),
         cluster=(cluster,),
         cluster_names=("split",),
-        compiler_params=hopper.compiler_params(),
+        compiler_params=hopper.compiler_params(auto_barriers=False),
         kernel_name="paged_gqa",
-    )
-    bounds = (key_limits,) if key_starts is None else (key_limits, key_starts)
-    out, lse, *parts = kernel(q, k_pool, v_pool, page_table, bounds)
-    if parts and not tiling.clustered:
-
-        def merge(part_outs: Ref, part_lses: Ref, out: Ref, lse: Ref) -> None:
-            tile, split = _locate(lax.axis_index("block"), lse, tiling)
-            _merge(part_outs, part_lses, out, lse, tile, split, tiling)
-
-        out, lse = plgpu.kernel(
-            merge,
-            out_type=out_type[:2],
-            grid=(tiles * tiling.splits,),
-            grid_names=("block",),
-            compiler_params=hopper.compiler_params(auto_barriers=False),
-            kernel_name="paged_gqa_merge",
-        )(*parts)
+    )(q, k_pool, v_pool, page_table, bounds, division)
+    if stored and cluster == 1:
+        out, lse = parts.merge_all(
+            "paged_gqa", stored, (out, lse), tiling.place, division, launch_early=True
+        )
     # XLA drops this when the caller has no use for the lse.
-    lse = lse[..., : tiling.rows].reshape(*grid[:2], -1, tiling.heads)
+    lse = lse[..., : tiling.rows].reshape(batch, heads // tiling.heads, -1, tiling.heads)
     lse = lse[:, :, :queries].swapaxes(1, 2).reshape(batch, queries, heads)
     return varying_like((out, lse), q, k_pool, v_pool, page_table, *bounds)
 
 
-def _float32(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
+def _cluster_size(division: Division, resident: int) -> int:
+    """How many blocks merge their own parts, if a multiprocessor holds `resident` blocks."""
+    if not isinstance(division, Even) or division.count > 8 * resident:
+        return 1
+    fits = division.count <= 2 * resident or division.blocks <= _MOST_CLUSTERED * resident
+    return division.count if fits else 1
 
 
-def _locate(block: Array, lse: Ref, tiling: _Tiling) -> tuple[tuple[Array, Array, Array], Array]:
-    """A block's request, head tile and query tile, and which of that tile's splits it is."""
-    _, head_tiles, query_tiles, _ = lse.shape
-    # Tiles that read the same pages are neighbours, so all but one find them in the L2 cache.
-    rest, split = hopper.divide(block, tiling.splits)
-    rest, query_tile = hopper.divide(rest, query_tiles)
-    request, head_tile = hopper.divide(rest, head_tiles)
-    return (request, head_tile, query_tile), split
+def _kernel(*refs: Ref, shared: _Shared, tiling: _Tiling, parts: Parts, scale: float) -> None:
+    inputs, division, results, stored = refs[:5], refs[5], refs[6:8], refs[8:]
+    block = lax.axis_index("cluster") * lax.axis_size("split") + lax.axis_index("split")
+    split, lane = division.locate(block)
+    if stored and shared.parts_stored is None:
+        plgpu.griddepcontrol_launch_dependents()
+
+    @pl.when(split.request >= 0)
+    def _() -> None:
+        tile_lse = _attend(inputs, shared, split, lane, tiling, scale)
+        _store(results, stored, shared.rows, tile_lse, split, lane, tiling)
+
+    if shared.parts_stored is not None:
+        _share_global_writes(shared.parts_stored)
+        rows = [split.nth + row for row in range(0, tiling.rows, split.total)]
+        first = division.first_split(split.request)
+        for columns in range(parts.width // parts.columns):
+            parts.merge(stored, results, tiling.place, first, lane, rows, columns)
 
 
-def _kernel(
-    q: Ref,
-    k_pool: Ref,
-    v_pool: Ref,
-    table: Ref,
-    bounds: tuple[Ref, ...],
-    out: Ref,
-    lse: Ref,
-    *parts: Ref,
-    rows: Ref,
-    keys: Ref,
-    values: Ref,
-    rows_loaded: Ref,
-    page_loaded: Ref,
-    parts_stored: Ref,
+def _attend(
+    inputs: tuple[Ref, ...],
+    shared: _Shared,
+    split: Split,
+    lane: Array,
     tiling: _Tiling,
     scale: float,
-) -> None:
+) -> Float[Array, " tile"]:
+    """Leaves a split's output in `shared.rows`, and returns its lse."""
+    q, k_pool, v_pool, table, bounds = inputs
     _, queries, heads, width = q.shape
-    block = lax.axis_index("cluster") * lax.axis_size("split") + lax.axis_index("split")
-    tile, split = _locate(block, lse, tiling)
-    request, head_tile, query_tile = tile
-    first_query, first_head = query_tile * tiling.queries, head_tile * tiling.heads
+    request, stages = split.request, shared.keys.shape[0]
+    first_query, first_head = tiling.corner(lane)
     kv_head = lax.div(first_head, heads * width // k_pool.shape[2])
-
-    def heads_of(array: Ref, j: Array) -> Ref:
-        query = jnp.minimum(first_query + j, queries - 1)
-        return array.at[request, query, pl.ds(first_head, tiling.heads)]
-
-    def rows_of(j: Array) -> Ref:
-        return rows.at[pl.ds(j * tiling.heads, tiling.heads)]
-
     starts, limits, begin, end = _read_bounds(bounds, request, first_query, table.shape[1], tiling)
 
     @pl.loop(0, tiling.queries)
     def _load(j: Array) -> None:
-        plgpu.copy_gmem_to_smem(heads_of(q, j), rows_of(j), rows_loaded)
+        query = jnp.minimum(first_query + j, queries - 1)
+        source = q.at[request, query, pl.ds(first_head, tiling.heads)]
+        target = shared.rows.at[pl.ds(j * tiling.heads, tiling.heads)]
+        plgpu.copy_gmem_to_smem(source, target, shared.rows_loaded)
 
     # A tile's splits take its pages in turn.
-    first_page = lax.div(begin, TILE) + split
+    first_page = lax.div(begin, TILE) + split.nth
     pages = jnp.maximum(lax.div(end + TILE - 1, TILE) - first_page, 0)
-    steps = lax.div(pages + tiling.splits - 1, tiling.splits)
+    steps = lax.div(pages + split.total - 1, split.total)
 
     def page_at(step: Array | int) -> Array:
-        return hopper.page_id(table, request, first_page + step * tiling.splits, k_pool.shape[0])
+        return hopper.page_id(table, request, first_page + step * split.total, k_pool.shape[0])
 
     def fetch(step: Array | int, stage: Array | int, page: Array) -> None:
         @pl.when(step < steps)
         def _() -> None:
-            for pool, ring in ((k_pool, keys), (v_pool, values)):
+            for pool, ring in ((k_pool, shared.keys), (v_pool, shared.values)):
                 source = pool.at[page, :, hopper.chunk(kv_head, width)]
-                plgpu.copy_gmem_to_smem(source, ring.at[stage], page_loaded.at[stage])
+                plgpu.copy_gmem_to_smem(source, ring.at[stage], shared.page_loaded.at[stage])
 
-    for step, page in enumerate([page_at(step) for step in range(_STAGES)]):
+    for step, page in enumerate([page_at(step) for step in range(stages)]):
         fetch(step, step, page)
-    plgpu.barrier_wait(rows_loaded)
-    q_tile = plgpu.load(rows, layout=hopper.MATRIX, optimized=False)
+    plgpu.barrier_wait(shared.rows_loaded)
+    q_tile = plgpu.load(shared.rows, layout=hopper.MATRIX, optimized=False)
+    if shared.wide_q is not None:
+        shared.wide_q[...], q_tile = q_tile, shared.wide_q
+        plgpu.commit_smem()
 
     def absorb(step: Array, state: tuple[hopper.Softmax, Array]) -> tuple[hopper.Softmax, Array]:
         softmax, acc = state
-        stage = lax.rem(step, _STAGES)
-        position = (first_page + step * tiling.splits) * TILE
-        next_page = page_at(step + _STAGES)
-        plgpu.barrier_wait(page_loaded.at[stage])
+        stage = lax.rem(step, stages)
+        keys, values = shared.keys.at[stage], shared.values.at[stage]
+        position = (first_page + step * split.total) * TILE
+        next_page = page_at(step + stages)
+        plgpu.barrier_wait(shared.page_loaded.at[stage])
+        if shared.widened is not None:
+            for n, source in enumerate((keys, values)):
+                hopper.widen_into(shared.widened.at[n], source)
+            keys, values = shared.widened.at[0], shared.widened.at[1]
+            plgpu.commit_smem()
 
         @pl.when((position < begin) | (end < position + TILE))
         def _() -> None:
-            hopper.clear_slots(values.at[stage], begin - position, end - position)
+            hopper.clear_slots(values, begin - position, end - position)
             plgpu.commit_smem()
 
-        scores = hopper.matmul_add(hopper.zero_tile(TILE), q_tile, keys.at[stage].transpose((1, 0)))
+        scores = hopper.matmul_add(hopper.zero_tile(TILE), q_tile, keys.transpose((1, 0)))
         scores = hopper.mask_scores(scores, position, starts, limits)
         weights, decay, softmax = softmax.absorb(scores, scale)
         acc *= hopper.across(decay, width)
-        acc = hopper.matmul_add(acc, weights.astype(q.dtype), values.at[stage])
-        fetch(step + _STAGES, stage, next_page)
+        acc = hopper.matmul_add(acc, weights.astype(q.dtype), values)
+        hopper.sync_warps()  # None is still reading what the next page replaces.
+        fetch(step + stages, stage, next_page)
         return softmax, acc
 
     empty = hopper.Softmax.empty(), hopper.zero_tile(width)
     softmax, acc = lax.fori_loop(0, steps, absorb, empty)
-    reciprocal, tile_lse = softmax.finish()
-    hopper.store_unoptimized(rows, (acc * hopper.across(reciprocal, width)).astype(out.dtype))
+    reciprocal, lse = softmax.finish()
+    hopper.store_unoptimized(shared.rows, (acc * hopper.across(reciprocal, width)).astype(q.dtype))
     plgpu.commit_smem()
-    if tiling.splits == 1:
-
-        @pl.loop(0, jnp.minimum(queries - first_query, tiling.queries))
-        def _store(j: Array) -> None:
-            plgpu.copy_smem_to_gmem(rows_of(j), heads_of(out, j))
-
-        lse[tile] = tile_lse
-    else:
-        part_out, part_lse = (part.at[(*tile, split)] for part in parts)
-        plgpu.copy_smem_to_gmem(rows.at[: tiling.rows], part_out)
-        part_lse[...] = tile_lse
-    plgpu.wait_smem_to_gmem(0)
-    if tiling.clustered:
-        _share_global_writes(parts_stored)
-        _merge(parts[0], parts[1], out, lse, tile, split, tiling)
+    return lse
 
 
-def _merge(
-    part_outs: Ref,
-    part_lses: Ref,
-    out: Ref,
-    lse: Ref,
-    tile: tuple[Array, Array, Array],
-    split: Array,
+def _store(
+    results: tuple[Ref, ...],
+    stored: tuple[Ref, ...],
+    rows: Ref,
+    lse: Float[Array, " tile"],
+    split: Split,
+    lane: Array,
     tiling: _Tiling,
 ) -> None:
-    """Merges every `splits`-th row of a tile. All loads come before any store, so they overlap."""
-    request, head_tile, query_tile = tile
-    rows = [split + first for first in range(0, tiling.rows, tiling.splits)]
-    parts = part_outs.at[tile], part_lses.at[tile]
-    merged = [_merge_row(*parts, jnp.minimum(row, tiling.rows - 1)) for row in rows]
+    """Copies a tile out: as a result if it is whole, and else as a part."""
+    first_query, first_head = tiling.corner(lane)
 
-    def store(row: Array, row_out: Array, row_lse: Array) -> None:
-        j, h = hopper.divide(row, tiling.heads)
-        query, head = query_tile * tiling.queries + j, head_tile * tiling.heads + h
+    @pl.when(split.total == 1)
+    def _whole() -> None:
+        @pl.loop(0, jnp.minimum(tiling.all_queries - first_query, tiling.queries))
+        def _(j: Array) -> None:
+            target = results[0].at[split.request, first_query + j, pl.ds(first_head, tiling.heads)]
+            plgpu.copy_smem_to_gmem(rows.at[pl.ds(j * tiling.heads, tiling.heads)], target)
 
-        @pl.when((row < tiling.rows) & (query < out.shape[1]))
-        def _() -> None:
-            out[request, query, head] = row_out.astype(out.dtype)
-            lse[(*tile, row)] = row_lse
+        results[1][split.request, lane] = lse
 
-    for row, result in zip(rows, merged, strict=True):
-        store(row, *result)
+    @pl.when(split.total > 1)
+    def _part() -> None:
+        plgpu.copy_smem_to_gmem(rows.at[: tiling.rows], stored[0].at[split.slot, lane])
+        stored[1][split.slot, lane] = lse
 
-
-def _merge_row(outs: Ref, lses: Ref, row: Array) -> tuple[Float[Array, " width"], Float[Array, ""]]:
-    splits, _, width = outs.shape
-    # A row is too short to divide between warps, so each reads all of it.
-    tiling = plgpu.Tiling(((width,), (width // 32,)))
-    layout = plgpu.Layout.TILED(tiling, (plgpu.Replicated(4),), (-2,), -1)
-    parts = [plgpu.load(outs.at[n, row], layout=layout, optimized=False) for n in range(splits)]
-    empty = hopper.Merge(*map(jnp.float32, (hopper.LOWEST, 0, 0)))
-    return empty.absorb(parts, [lses[n, row] for n in range(splits)], jnp.asarray).finish(
-        jnp.asarray
-    )
+    plgpu.wait_smem_to_gmem(0)
 
 
 def _read_bounds(

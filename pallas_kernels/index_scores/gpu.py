@@ -55,7 +55,7 @@ def paged_index_scores(
         out_type=jax.ShapeDtypeStruct((batch, queries, max_pages * TILE), jnp.float32),
         scratch_types={
             "q_tile": hopper.operand((columns, _WIDTH), q.dtype),
-            "keys": hopper.operand((_STAGES, TILE, _WIDTH), q.dtype),
+            "keys": hopper.operand((_STAGES, TILE, _WIDTH), pool.dtype),
             "q_loaded": plgpu.Barrier(),
             "keys_loaded": plgpu.Barrier(num_barriers=_STAGES),
         },
@@ -69,6 +69,15 @@ def paged_index_scores(
         *(pool, page_table, key_limits),
     )
     return varying_like(out, q, weights, pool, page_table, key_limits)
+
+
+def _widened(page: Ref, dtype: jnp.dtype) -> Ref | Array:
+    """FP8 keys reach the tensor cores through registers."""
+    if page.dtype == dtype:
+        return page
+    narrow = plgpu.load(page, layout=plgpu.Layout.WGMMA_UPCAST_2X)
+    plgpu.commit_smem()  # The copy engine will overwrite what was just read.
+    return hopper.widen(plgpu.layout_cast(narrow, hopper.MATRIX), dtype)
 
 
 def _kernel(
@@ -119,7 +128,8 @@ def _kernel(
             stage, later_page = lax.rem(turn, _STAGES), page_at(turn + _STAGES)
             plgpu.barrier_wait(keys_loaded.at[stage])
             zeros = hopper.zero_tile(size * heads)
-            products = hopper.matmul_add(zeros, keys.at[stage], q_tile.transpose((1, 0)))
+            page = _widened(keys.at[stage], q.dtype)
+            products = hopper.matmul_add(zeros, page, q_tile.transpose((1, 0)))
             hopper.sync_warps()  # No warp is still reading what the next copy overwrites.
             fetch(turn + _STAGES, later_page)
             slots = plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=hopper.ROWS)

@@ -71,8 +71,9 @@ def _kernel(keys: stream.Stream, q: Ref, weights: Ref, limits: Ref, out: Ref) ->
     tile = out.shape[0]
 
     def score(first: Array, block: Ref) -> None:
-        products = jnp.maximum(chip.matmul(q[...], block[...], transpose=True), 0)
-        scores = (weights[...] * products).reshape(tile, -1, _BLOCK_KEYS).sum(axis=1)
+        products = chip.matmul(q[...], chip.widen(block[...], q.dtype), transpose=True)
+        scores = weights[...] * jnp.maximum(products, 0)
+        scores = scores.reshape(tile, -1, _BLOCK_KEYS).sum(axis=1)
         seen = first + chip.iota(scores.shape, 1) < limits[...]
         columns = pl.ds(pl.multiple_of(first - keys.begin, _BLOCK_KEYS), _BLOCK_KEYS)
         out[:, columns] = jnp.where(seen, scores, -jnp.inf)

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.backends import Choice, Implementation, Kernels, Shaped, choose
 from pallas_kernels.checks import check_paging
 
-_KERNELS = Kernels("mla", ("mosaic_gpu", "mosaic_tpu"))
+_KERNELS = Kernels("mla", ("mosaic_gpu", "mosaic_mma", "mosaic_tpu"))
 
 
 def paged_mla(

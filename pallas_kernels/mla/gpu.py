@@ -1,10 +1,12 @@
 """Paged MLA on Hopper: one block a multiprocessor, each working through its share of a plan.
 
-`plan.py` divides the work, `gpu_block.py` does it, and `gpu_merge.py` joins what the plan cut.
+`plan.py` divides the work, `gpu_block.py` or `gpu_block_fp8.py` does it, and `gpu_merge.py` joins
+what the plan cut.
 """
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +18,11 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import hopper
 from pallas_kernels.backends import Shaped
 from pallas_kernels.hopper import TILE, Ref
-from pallas_kernels.mla import gpu_block
+from pallas_kernels.mla import gpu_block, gpu_block_fp8, mma
 from pallas_kernels.mla.gpu_block import LATENT, ROTARY, Segment
 from pallas_kernels.mla.gpu_merge import merge_parts
 from pallas_kernels.mla.plan import Plan, make_plan, page_count, part_slot
 from pallas_kernels.varying import varying_like
-
-# A thread's registers. The three warpgroups start with 168 each, and can only trade them.
-_SCORER_REGISTERS, _ACCUMULATOR_REGISTERS = 184, 160
 
 
 def unsupported(
@@ -51,20 +50,25 @@ def paged_mla(
     """See `pallas_kernels.paged_mla`."""
     batch, queries, heads, _ = q.shape
     rows = queries * heads
+    if pool.dtype == hopper.FP8 and rows <= 16:
+        # With half the bytes to read, multiplying a tile that is mostly padding would be the limit.
+        paging = page_table, key_limits, key_starts
+        return mma.paged_mla(q, pool, *paging, scale=scale, value_width=value_width)
     # The copy engine moves rows in eights.
     q = jnp.pad(q.reshape(batch, rows, -1), ((0, 0), (0, -rows % 8), (0, 0)))
     tiles = pl.cdiv(rows, TILE)
     lanes, shares = _choose_grid(tiles)
     plan = plan_work(key_limits, heads, capacity=page_table.shape[1] * TILE)
+    block: ModuleType = gpu_block_fp8 if pool.dtype == hopper.FP8 else gpu_block
     out, lse, part_outs, part_lses = plgpu.kernel(
-        functools.partial(_kernel, heads=heads, scale=scale),
+        functools.partial(_kernel, block=block, heads=heads, scale=scale),
         out_type=[
             jax.ShapeDtypeStruct((batch, q.shape[1], value_width), q.dtype),
             jax.ShapeDtypeStruct((batch, tiles * TILE), jnp.float32),
             jax.ShapeDtypeStruct((2 * shares, min(q.shape[1], lanes * TILE), value_width), q.dtype),
             jax.ShapeDtypeStruct((2 * shares, lanes * TILE), jnp.float32),
         ],
-        scratch_types=[gpu_block.allocate(q.dtype)],
+        scratch_types=[block.allocate(q.dtype)],
         grid=(shares, lanes),
         grid_names=("share", "lane"),
         num_threads=3,
@@ -107,8 +111,9 @@ def _kernel(
     lse: Ref,
     part_outs: Ref,
     part_lses: Ref,
-    shared: gpu_block.Shared,
+    shared: gpu_block.Shared | gpu_block_fp8.Shared,
     *,
+    block: ModuleType,
     heads: int,
     scale: float,
 ) -> None:
@@ -136,12 +141,12 @@ def _kernel(
     def score(work: Segment, tile: Array, whole: Array, slot: Array) -> None:
         rows = hopper.chunk(tile, TILE)
         bounds = _read_limits(limits, work, tile * TILE, heads)
-        result = gpu_block.score(shared, work, q.at[work.request, rows], *bounds, scale)
+        result = block.score(shared, work, q.at[work.request, rows], *bounds, scale)
         pl.when(whole)(lambda: lse.at[work.request, rows].set(result))
         pl.when(~whole)(lambda: part_lses.at[slot, hopper.chunk(lane, TILE)].set(result))
 
     def accumulate(work: Segment, tile: Array, whole: Array, slot: Array) -> None:
-        result = gpu_block.accumulate(shared, work, warpgroup)
+        result = block.accumulate(shared, work, warpgroup)
         columns = hopper.chunk(warpgroup, result.shape[1])
         as_whole = out.at[work.request, hopper.chunk(tile, TILE), columns]
         as_part = part_outs.at[slot, hopper.chunk(lane, TILE), columns]
@@ -152,16 +157,21 @@ def _kernel(
 
     @pl.when(warpgroup == 2)
     def _() -> None:
-        plgpu.set_max_registers(_SCORER_REGISTERS, action="increase")
+        _trade_registers(block.SCORER_REGISTERS)
         for_each_segment(score)
         plgpu.barrier_wait(shared.accumulated)
 
     @pl.when(warpgroup < 2)
     def _() -> None:
-        plgpu.set_max_registers(_ACCUMULATOR_REGISTERS, action="decrease")
+        _trade_registers(block.ACCUMULATOR_REGISTERS)
         plgpu.barrier_arrive(shared.accumulated)
         for_each_segment(accumulate)
         plgpu.wait_smem_to_gmem(0)
+
+
+def _trade_registers(count: int) -> None:
+    """The three warpgroups start with 168 a thread each, and can only trade them."""
+    plgpu.set_max_registers(count, action="increase" if count > 168 else "decrease")
 
 
 def _read_limits(limits: Ref, work: Segment, first_row: Array, heads: int) -> tuple[Array, Array]:

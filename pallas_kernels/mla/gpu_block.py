@@ -25,8 +25,9 @@ from pallas_kernels import hopper
 from pallas_kernels.hopper import TILE, Ref
 
 LATENT, ROTARY = 512, 64
-_HALF = LATENT // 2
+HALF = LATENT // 2
 _STAGES = 3
+SCORER_REGISTERS, ACCUMULATOR_REGISTERS = 184, 160
 # As many query columns as the scorer can hold beside a page's scores.
 _IN_REGISTERS = 448
 
@@ -47,7 +48,7 @@ class Shared(NamedTuple):
 def allocate(dtype: jnp.dtype) -> Shared:
     """225 KiB of the 227 that a block may have."""
     return Shared(
-        latents=hopper.operand((_STAGES, 2, TILE, _HALF), dtype),
+        latents=hopper.operand((_STAGES, 2, TILE, HALF), dtype),
         rotary=hopper.operand((TILE, ROTARY), dtype),
         q_tail=hopper.operand((TILE, LATENT + ROTARY - _IN_REGISTERS), dtype),
         weights=hopper.operand((TILE, TILE), dtype),
@@ -78,7 +79,7 @@ class Segment(NamedTuple):
 
 
 def _fetch_half(shared: Shared, source: Ref, stage: Array, half: Array | int) -> None:
-    columns = hopper.chunk(half, _HALF)
+    columns = hopper.chunk(half, HALF)
     target = shared.latents.at[stage, half]
     plgpu.copy_gmem_to_smem(source.at[:, columns], target, shared.loaded.at[stage])
 
@@ -107,7 +108,7 @@ def _start(shared: Shared, work: Segment, q: Ref) -> tuple[Array, Array]:
     plgpu.barrier_wait(shared.accumulated)  # The last segment's output has left the ring.
     fetch_page(1)
     plgpu.barrier_wait(shared.loaded.at[stage])
-    q_low, q_high = shared.latents[stage, 0], shared.latents[stage, 1, :, : _IN_REGISTERS - _HALF]
+    q_low, q_high = shared.latents[stage, 0], shared.latents[stage, 1, :, : _IN_REGISTERS - HALF]
     plgpu.commit_smem()
     fetch_page(2)
     return q_low, q_high
@@ -128,7 +129,7 @@ def score(
         stage = work.stage(i)
         low, high = (shared.latents.at[stage, half] for half in range(2))
         position = (work.first_page + i) * TILE
-        cut = _IN_REGISTERS - _HALF
+        cut = _IN_REGISTERS - HALF
 
         def multiply(acc: Ref) -> None:
             plgpu.wgmma(acc, shared.q_tail.at[:, -ROTARY:], shared.rotary.transpose((1, 0)))
@@ -169,15 +170,16 @@ def score(
     return lse
 
 
+def row_factors(factors: Ref, which: int) -> Float[Array, "tile half"]:
+    """What the scorer has left for each row, spread over an accumulator's columns."""
+    return hopper.across(plgpu.load(factors.at[which], layout=hopper.ROWS, optimized=False), HALF)
+
+
 def accumulate(shared: Shared, work: Segment, half: Array) -> Ref:
     """An accumulator's side of a segment. Returns its half of the output, in shared memory.
 
     The caller arrives on `accumulated` when it has copied that out.
     """
-
-    def factor(which: int) -> Array:
-        rows = plgpu.load(shared.factors.at[which], layout=hopper.ROWS, optimized=False)
-        return hopper.across(rows, _HALF)
 
     def await_scorer(i: Array | int) -> None:
         """Page `i - 1` has its weights, and page `i` no longer needs the rotary buffer."""
@@ -189,7 +191,8 @@ def accumulate(shared: Shared, work: Segment, half: Array) -> Ref:
     def absorb(i: Array, acc: Array) -> Array:
         stage, successor = work.stage(i), work.page(i + _STAGES)
         await_scorer(i + 1)
-        acc = hopper.matmul_add(acc * factor(0), shared.weights, shared.latents.at[stage, half])
+        acc *= row_factors(shared.factors, 0)
+        acc = hopper.matmul_add(acc, shared.weights, shared.latents.at[stage, half])
         plgpu.barrier_arrive(shared.accumulated, predicate=i + 1 < work.pages)
 
         @pl.when(i + _STAGES < work.pages)
@@ -203,9 +206,9 @@ def accumulate(shared: Shared, work: Segment, half: Array) -> Ref:
 
     await_scorer(0)
     plgpu.barrier_arrive(shared.accumulated)
-    acc = lax.fori_loop(0, work.pages, absorb, hopper.zero_tile(_HALF))
+    acc = lax.fori_loop(0, work.pages, absorb, hopper.zero_tile(HALF))
     staged = shared.latents.at[work.stage(work.pages - 1), half]
     hopper.sync_warps()  # None is still reading the values that the output replaces.
-    staged[...] = (acc * factor(1)).astype(staged.dtype)
+    staged[...] = (acc * row_factors(shared.factors, 1)).astype(staged.dtype)
     plgpu.commit_smem()
     return staged

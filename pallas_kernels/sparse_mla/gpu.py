@@ -1,9 +1,8 @@
 """Sparse MLA on Hopper.
 
 A block takes 64 heads of one query and a part of its keys. Its two warpgroups gather 64 keys at a
-time, two tiles ahead. Every query has keys of its own, so memory is the limit and not arithmetic:
-both warpgroups score each tile, which spares them any exchange, and each accumulates half of the
-value columns.
+time, two tiles ahead. The first scores each tile, and each accumulates half of the value columns.
+An FP8 tile is widened into a buffer of its own before it is used.
 """
 
 import functools
@@ -40,6 +39,9 @@ class _Shared(NamedTuple):
     q_latent: Ref  # In two halves, through which the output leaves in the end.
     q_rotary: Ref
     keys: Ref
+    widened: Ref  # Only for FP8.
+    weights: Ref
+    factors: Ref  # For each row, the softmax's decay; then the reciprocal of its total.
     q_loaded: Ref
 
 
@@ -61,6 +63,7 @@ def sparse_mla(
     slots = _slots(positions, page_table, pool.shape[0])
     tiles = jnp.where(slots >= 0, jnp.arange(slots.shape[1])[:, None] + 1, 0).max(axis=(1, 2))
     parts = min(max(hopper.multiprocessors() // (rows * head_tiles), 1), slots.shape[1])
+    fp8, ring = pool.dtype == hopper.FP8, (_STAGES, TILE, width)
 
     outs, lses = plgpu.kernel(
         functools.partial(_kernel, scale=scale),
@@ -72,7 +75,10 @@ def sparse_mla(
             "shared": _Shared(
                 q_latent=hopper.operand((2, TILE, _HALF), q.dtype),
                 q_rotary=hopper.operand((TILE, _ROTARY), q.dtype),
-                keys=hopper.operand((_STAGES, TILE, width), q.dtype),
+                keys=plgpu.SMEM(ring, pool.dtype) if fp8 else hopper.operand(ring, pool.dtype),
+                widened=hopper.operand((TILE, width), q.dtype) if fp8 else None,
+                weights=hopper.operand((TILE, TILE), q.dtype),
+                factors=plgpu.SMEM((2, TILE), jnp.float32),
                 q_loaded=plgpu.Barrier(num_arrivals=3),
             )
         },
@@ -106,6 +112,7 @@ def _kernel(*refs: Ref, shared: _Shared, scale: float) -> None:
     rest, head_tile = hopper.divide(lax.axis_index("block"), lses.shape[2] // TILE)
     row, part = hopper.divide(rest, parts)
     heads, own_columns = hopper.chunk(head_tile, TILE), hopper.chunk(half, _HALF)
+    fp8 = pool.dtype == hopper.FP8
     # A part is every `parts`-th tile, so that a short row is shared evenly too.
     count = lax.div(tiles[row] + parts - 1 - part, parts)
 
@@ -115,7 +122,8 @@ def _kernel(*refs: Ref, shared: _Shared, scale: float) -> None:
 
     def fetch(turn: Array | int, wanted: Int[Array, " tile"]) -> None:
         tile = shared.keys.at[lax.rem(turn, _STAGES)]
-        pl.when(turn < count)(lambda: threads.start_gather(pool, wanted, tile, half))
+        gather = threads.start_fp8_gather if fp8 else threads.start_gather
+        pl.when(turn < count)(lambda: gather(pool, wanted, tile, half))
         threads.end_gathers()
 
     first_slots = [slots_at(turn, hopper.ROWS) for turn in range(_STAGES)]
@@ -131,14 +139,24 @@ def _kernel(*refs: Ref, shared: _Shared, scale: float) -> None:
         fetch(turn, wanted)
     plgpu.barrier_wait(shared.q_loaded)
 
+    def factor(which: int) -> Array:
+        rows = plgpu.load(shared.factors.at[which], layout=hopper.ROWS, optimized=False)
+        return hopper.across(rows, _HALF)
+
     def absorb(turn: Array, state: tuple[Array, Softmax]) -> tuple[Array, Softmax]:
         acc, softmax = state
         keys = shared.keys.at[lax.rem(turn, _STAGES)]
-        present = slots_at(turn, hopper.MATRIX.reduce(0))
-        later_slots = slots_at(turn + _STAGES, hopper.ROWS)
         threads.wait_for_gathers(but=_STAGES - 1)
+        if fp8:
+            threads.sync_block()
+            rows = hopper.chunk(half, TILE // 2)
+            hopper.widen_into(shared.widened.at[rows], keys.at[rows])
+            keys = shared.widened
         plgpu.commit_smem()
         threads.sync_block()
+        # After the fence, which would wait for them.
+        present = slots_at(turn, hopper.MATRIX.reduce(0))
+        later_slots = slots_at(turn + _STAGES, hopper.ROWS)
 
         def multiply(scores: Ref) -> None:
             for i in range(2):
@@ -146,26 +164,33 @@ def _kernel(*refs: Ref, shared: _Shared, scale: float) -> None:
                 plgpu.wgmma(scores, shared.q_latent.at[i], columns.transpose((1, 0)))
             plgpu.wgmma(scores, shared.q_rotary, keys.at[:, _LATENT:].transpose((1, 0)))
 
-        scores = pl.run_state(multiply)(plgpu.ACC.init(hopper.zero_tile(TILE)))
-        present = plgpu.layout_cast(lax.broadcast_in_dim(present, (TILE, TILE), [1]), hopper.MATRIX)
-        scores = jnp.where(present >= 0, scores, -jnp.inf)
-        weights, decay, softmax = softmax.absorb(scores, scale)
-        acc *= hopper.across(decay, _HALF)
-        acc = hopper.matmul_add(acc, weights.astype(keys.dtype), keys.at[:, own_columns])
+        def score() -> Softmax:
+            scores = pl.run_state(multiply)(plgpu.ACC.init(hopper.zero_tile(TILE)))
+            seen = plgpu.layout_cast(
+                lax.broadcast_in_dim(present, (TILE, TILE), [1]), hopper.MATRIX
+            )
+            weights, decay, new = softmax.absorb(jnp.where(seen >= 0, scores, -jnp.inf), scale)
+            shared.weights[...] = weights.astype(keys.dtype)
+            shared.factors[0] = decay
+            plgpu.commit_smem()
+            return new
+
+        softmax = lax.cond(half == 0, score, lambda: softmax)
+        threads.sync_block()
+        acc = hopper.matmul_add(acc * factor(0), shared.weights, keys.at[:, own_columns])
         threads.sync_block()
         fetch(turn + _STAGES, later_slots)
         return acc, softmax
 
     acc, softmax = lax.fori_loop(0, count, absorb, (hopper.zero_tile(_HALF), Softmax.empty()))
-    factor, lse = softmax.finish()
-
-    staged = shared.q_latent.at[half]
-    staged[...] = (acc * hopper.across(factor, _HALF)).astype(staged.dtype)
-    plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(staged, outs.at[part, row, heads, own_columns])
 
     @pl.when(half == 0)
     def _() -> None:
-        lses[part, row, heads] = lse
+        shared.factors[1], lses[part, row, heads] = softmax.finish()
 
+    threads.sync_block()
+    staged = shared.q_latent.at[half]
+    staged[...] = (acc * factor(1)).astype(staged.dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(staged, outs.at[part, row, heads, own_columns])
     plgpu.wait_smem_to_gmem(0)

@@ -25,7 +25,7 @@ _BLOCK_ENTRIES = 256
 def unsupported(q: Shaped, pool: Shaped, positions: Shaped, **_: object) -> str | None:
     if q.shape[2] > 256 or positions.shape[2] > 2**14:
         return "needs at most 256 heads and 16,384 positions a query"
-    return dense.unsupported(q, pool)
+    return chip.unsupported(q, pool) or dense.unsupported(q, pool)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "value_width"))

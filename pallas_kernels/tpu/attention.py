@@ -41,7 +41,7 @@ def attend(
     rows = queries * group
     tiles = pl.cdiv(rows, min(_TILE_ROWS, pl.cdiv(_ROWS_OF_ALL_HEADS, kv_heads)))
     tile = chip.round_up(pl.cdiv(rows, tiles), chip.SUBLANES)
-    block = min(_BLOCK_KEYS, _BLOCK_BYTES // chip.row_bytes(pools[0]))
+    block = min(_BLOCK_KEYS, _BLOCK_BYTES // (slot_width * q.dtype.itemsize))
 
     q = q.reshape(batch, queries, kv_heads, group, width).swapaxes(1, 2)
     q = chip.pad_axis(q.reshape(batch, kv_heads, rows, width), 2, tile)
@@ -94,8 +94,8 @@ def _kernel(
         position = first + chip.iota((tile, stream.block), 1)
         seen = (bounds[:, :1] <= position) & (position < bounds[:, 1:])
         for head in range(kv_heads):
-            k = keys[:, pl.ds(head * width, width)]
-            v = values[:, pl.ds(head * width, out.shape[2])]
+            k = chip.widen(keys[:, pl.ds(head * width, width)], q.dtype)
+            v = chip.widen(values[:, pl.ds(head * width, out.shape[2])], q.dtype)
             softmax.head(head).absorb(q[head], k, v, seen, scale)
 
     softmax.reset()

@@ -34,6 +34,11 @@ def unsupported(a: Shaped, b: Shaped) -> str | None:
     return None
 
 
+def widen(x: Array, dtype: jnp.dtype) -> Array:
+    """FP8 keys as the queries' type. The chips convert only to and from float32."""
+    return x if x.dtype == dtype else x.astype(jnp.float32).astype(dtype)
+
+
 def stored_width(width: int) -> int:
     """How wide to make a pool's slots to hold `width` numbers; pad keys and queries with zeros.
 

@@ -22,13 +22,18 @@ from pallas_kernels.tpu import chip
 from pallas_kernels.tpu.chip import Ref
 
 PAGE_SIZES = (16, 32, 64, 128, 256)
+_FP8_SUBLANES = 32
 
 
 def unsupported(q: Shaped, pool: Shaped) -> str | None:
     """The objections that every paged kernel has."""
     if pool.shape[1] not in PAGE_SIZES:
         return f"needs a page size among {PAGE_SIZES}, not {pool.shape[1]}"
-    return chip.unsupported(q, pool)
+    if pool.dtype != jnp.float8_e4m3fn:
+        return chip.unsupported(q, pool)
+    if pool.shape[1] < _FP8_SUBLANES:
+        return f"needs pages of at least {_FP8_SUBLANES} slots for an FP8 cache"
+    return chip.unsupported(q, jax.ShapeDtypeStruct(pool.shape, q.dtype))
 
 
 @dataclasses.dataclass(frozen=True)

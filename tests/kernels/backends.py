@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh
 
 import pallas_kernels
+from pallas_kernels.backends import compute_capability
 
 
 def pretend_device(kind="NVIDIA H100 80GB HBM3", cores=132, platform="gpu"):
@@ -20,12 +22,24 @@ def pretend_device(kind="NVIDIA H100 80GB HBM3", cores=132, platform="gpu"):
     return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
 
 
+# It runs kernels one after the other, so none has to wait for another.
+_UNKNOWN_TO_THE_INTERPRETER = {
+    "mma": lambda acc, a, b: acc + jnp.dot(a, b, preferred_element_type=acc.dtype),
+    "griddepcontrol_launch_dependents": lambda: None,
+    "griddepcontrol_wait": lambda: None,
+}
+
+
 @contextlib.contextmanager
 def gpu_interpreter(cores=6):
     """A small Hopper card on the CPU: uninitialised memory is NaN, and a data race is an error."""
     # The kernels' inline code is only fences within a warpgroup, which is one thread here.
     params = plgpu.InterpretGPUParams(detect_races=True, inline_mgpu="ignore")
-    with pretend_device(cores=cores), plgpu.force_gpu_interpret_mode(params):
+    with (
+        pretend_device(cores=cores),
+        plgpu.force_gpu_interpret_mode(params),
+        mock.patch.multiple(plgpu, **_UNKNOWN_TO_THE_INTERPRETER),
+    ):
         yield
 
 
@@ -48,8 +62,11 @@ class Backend:
 
 
 def _no_hopper():
-    capability = getattr(jax.devices()[0], "compute_capability", None)
-    return None if capability == "9.0" else "needs a Hopper GPU"
+    return None if compute_capability() == (9, 0) else "needs a Hopper GPU"
+
+
+def _no_ampere_or_later():
+    return None if compute_capability() >= (8, 0) else "needs an NVIDIA GPU"
 
 
 def _no_gpu_interpreter():
@@ -78,11 +95,23 @@ BACKENDS = {
         "mosaic_tpu", jnp.bfloat16, 5e-3, tpu_interpreter, True, _no_tpu_interpreter
     ),
 }
+# Dense attention alone has these too.
+DENSE_BACKENDS = BACKENDS | {
+    "mma": Backend("mosaic_mma", jnp.bfloat16, 5e-3, missing=_no_ampere_or_later),
+    "mma-interpreter": Backend(
+        "mosaic_mma", jnp.bfloat16, 5e-3, gpu_interpreter, True, _no_gpu_interpreter
+    ),
+}
 
 
-def each_backend(*, slow=lambda backend: False, only=lambda backend: True):
-    """Parametrises `backend`. Those that `slow` picks are left out of the default run."""
-    rows = [
+def each_backend(**filters):
+    """Parametrises `backend`."""
+    return pytest.mark.parametrize("backend", rows_of(**filters))
+
+
+def rows_of(*, among=BACKENDS, slow=lambda backend: False, only=lambda backend: True):
+    """The back ends that `only` picks. Those that `slow` picks are left out of the default run."""
+    return [
         pytest.param(
             backend,
             id=name,
@@ -91,7 +120,6 @@ def each_backend(*, slow=lambda backend: False, only=lambda backend: True):
                 *([pytest.mark.slow] if slow(backend) else []),
             ],
         )
-        for name, backend in BACKENDS.items()
+        for name, backend in among.items()
         if only(backend)
     ]
-    return pytest.mark.parametrize("backend", rows)

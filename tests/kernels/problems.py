@@ -25,6 +25,7 @@ def mla(heads):
     return Heads(heads, 1, 576, 512)
 
 
+FP8 = jnp.float8_e4m3fn
 SMOLLM2 = Heads(9, 3, 64)
 QWEN3 = Heads(32, 8, 128)
 
@@ -88,7 +89,9 @@ class Problem:
         np.testing.assert_allclose(lse, expected_lse, rtol=1e-5, atol=1e-4)
 
 
-def make_problem(shape, limits, dtype, *, starts=None, page_size=64, max_pages=8, pages=None):
+def make_problem(
+    shape, limits, dtype, *, cache=None, starts=None, page_size=64, max_pages=8, pages=None
+):
     """Shuffled pages, NaN in every slot outside a request's span, and junk in the table's tail.
 
     The first request ends in the pool's last page, which is also where a -1 would wrap to.
@@ -102,7 +105,7 @@ def make_problem(shape, limits, dtype, *, starts=None, page_size=64, max_pages=8
     table = rng.choice([-1, pages, 2**30], (batch, max_pages)).astype(np.int32)
     slot_width = shape.kv_heads * shape.width
     count = 1 if shape.value_width else 2
-    pools = [np.full((pages, page_size, slot_width), np.nan, dtype) for _ in range(count)]
+    pools = [np.full((pages, page_size, slot_width), np.nan, cache or dtype) for _ in range(count)]
     for b in range(batch):
         first = np.zeros_like(limits[b]) if starts is None else starts[b]
         if not (live := first < limits[b]).any():

@@ -9,7 +9,8 @@ import pytest
 
 import pallas_kernels
 from pallas_kernels import paged_index_scores, sparse_mla, top_k_positions
-from tests.kernels.backends import each_backend, pretend_device
+from tests.kernels.backends import BACKENDS, each_backend, pretend_device
+from tests.kernels.problems import FP8
 from tests.kernels.thread_models import modelled_threads
 
 # The back ends that have each operation.
@@ -18,12 +19,16 @@ TOP_K = {"xla", "mosaic_gpu"}
 ATTENTION = {"xla", "mosaic_gpu", "mosaic_tpu"}
 
 
-def backends(names, *, compiled=False, slow=True):
+def backends(names, *, slow=True):
     """`slow` leaves the GPU interpreter out of the default run."""
     return each_backend(
-        only=lambda row: row.implementation in names and not (compiled and row.interpreted),
+        only=lambda row: row.implementation in names,
         slow=lambda row: slow and row.interpreted and row.implementation == "mosaic_gpu",
     )
+
+
+# Scores are float32 whatever the model's type, so XLA need not run twice.
+compiled_top_k = each_backend(only=lambda row: row in (BACKENDS["xla-float32"], BACKENDS["gpu"]))
 
 
 def run(backend, operation, *args, **kwargs):
@@ -54,17 +59,17 @@ def assert_close(actual, expected, tolerance):
 
 @backends(SCORES)
 @pytest.mark.parametrize(
-    ("heads", "pages", "limits"),
+    ("heads", "pages", "limits", "cache"),
     [
-        pytest.param(32, 5, [[320], [0], [65]], id="decode"),
-        pytest.param(64, 6, [[63, 64, 65], [257, 0, 1]], id="verify"),
-        pytest.param(32, 35, [[2239, 2240, 7, 130, 2049, 0]], id="long"),
+        pytest.param(32, 5, [[320], [0], [65]], None, id="decode"),
+        pytest.param(64, 6, [[63, 64, 65], [257, 0, 1]], FP8, id="verify_fp8"),
+        pytest.param(32, 35, [[2239, 2240, 7, 130, 2049, 0]], None, id="long"),
     ],
 )
-def test_index_scores(backend, heads, pages, limits):
+def test_index_scores(backend, heads, pages, limits, cache):
     rng, limits = np.random.default_rng(0), np.array(limits, np.int32)
     seen = np.arange(pages * 64) < limits[..., None]
-    keys, pool, table = paged(rng, seen.any(axis=1), 128, backend.dtype)
+    keys, pool, table = paged(rng, seen.any(axis=1), 128, cache or backend.dtype)
     q = rng.standard_normal((*limits.shape, heads, 128)).astype(backend.dtype)
     weights = rng.standard_normal(q.shape[:3], np.float32)
 
@@ -103,7 +108,7 @@ def awkward_scores(length):
     return np.array(rows, np.float32)
 
 
-@backends(TOP_K, compiled=True)
+@compiled_top_k
 @pytest.mark.parametrize(("length", "k"), [(1024, 128), (9216, 2048), (192, 256), (67, 4)])
 def test_top_k_is_exact_and_ties_go_to_the_lower_position(backend, length, k):
     scores = awkward_scores(length)
@@ -111,7 +116,7 @@ def test_top_k_is_exact_and_ties_go_to_the_lower_position(backend, length, k):
     np.testing.assert_array_equal(run(backend, top_k_positions, scores, k), expected)
 
 
-@backends(TOP_K, compiled=True)
+@compiled_top_k
 @pytest.mark.parametrize("length", [81_920, 300_001])
 def test_top_k_of_long_rows(backend, length):
     scores = awkward_scores(length)
@@ -120,7 +125,7 @@ def test_top_k_of_long_rows(backend, length):
     np.testing.assert_array_equal(positions, best_positions(scores, 2048, limits))
 
 
-@backends(TOP_K, compiled=True)
+@compiled_top_k
 @pytest.mark.parametrize("longest", [2304, 2305, 9216])
 def test_top_k_ignores_what_follows_a_limit(backend, longest):
     scores = awkward_scores(9216)[[0, 2, 4, 4, 0, 0]]
@@ -137,10 +142,10 @@ def test_top_k_of_a_few_short_rows(backend):
     np.testing.assert_array_equal(positions, best_positions(scores, 32, limits))
 
 
-def check_attention(backend, positions, heads, pages, width=576, value_width=512):
+def check_attention(backend, positions, heads, pages, width=576, value_width=512, cache=None):
     rng, capacity = np.random.default_rng(1), pages * 64
     wanted = np.array([np.isin(np.arange(capacity), rows) for rows in positions])
-    keys, pool, table = paged(rng, wanted, width, backend.dtype)
+    keys, pool, table = paged(rng, wanted, width, cache or backend.dtype)
     q = rng.standard_normal((*positions.shape[:2], heads, width)).astype(backend.dtype)
     options = {"scale": 2 * width**-0.5, "value_width": value_width}
 
@@ -166,18 +171,23 @@ def random_positions(batch, queries, k, capacity):
 
 
 @backends(ATTENTION)
-@pytest.mark.parametrize(
-    ("batch", "queries", "heads", "k"), [(1, 1, 64, 256), (2, 2, 16, 100), (1, 1, 128, 128)]
-)
+@pytest.mark.parametrize(("batch", "queries", "heads", "k"), [(2, 2, 16, 100), (1, 1, 128, 256)])
 def test_attention_sees_the_chosen_positions(backend, batch, queries, heads, k):
     check_attention(backend, random_positions(batch, queries, k, 320), heads, pages=5)
+
+
+@backends({"xla", "mosaic_gpu"})
+def test_attention_to_an_fp8_cache(backend):
+    positions = random_positions(1, 4 if backend.interpreted else 140, 200, 320)
+    positions[:, 1:4, 3:] = -1
+    check_attention(backend, positions, heads=8, pages=5, cache=FP8)
 
 
 @pytest.mark.slow
 @backends(ATTENTION)
 def test_many_tiles_of_uneven_rows(backend):
     positions = random_positions(1, 4 if backend.interpreted else 70, 320, 320)
-    positions[:, 1::4, 130:] = -1
+    positions[:, 1::4, 130:] = positions[:, 2::2, 9:] = -1
     check_attention(backend, positions, heads=8, pages=5)
 
 
@@ -216,19 +226,22 @@ def test_top_k_does_not_sort():
 
 
 @pytest.mark.parametrize(
-    ("batch", "queries", "heads", "index_heads", "pages"),
-    [(16, 6, 64, 32, 1280), pytest.param(1, 1, 16, 64, 2560, marks=pytest.mark.slow)],
+    ("batch", "queries", "heads", "index_heads", "pages", "cache"),
+    [
+        (16, 6, 64, 32, 1280, jnp.bfloat16),
+        pytest.param(1, 1, 16, 64, 2560, FP8, marks=pytest.mark.slow),
+    ],
 )
-def test_the_gpu_kernels_lower_for_cuda(batch, queries, heads, index_heads, pages):
-    def attend(index_q, weights, index_keys, q, latents, table, limits):
+def test_the_gpu_kernels_lower_for_cuda(batch, queries, heads, index_heads, pages, cache):
+    def attend(index_q, weights, q, index_keys, latents, table, limits):
         scores = paged_index_scores(index_q, weights, index_keys, table, limits)
         positions = top_k_positions(scores, 2048, limits=limits)
         return sparse_mla(q, latents, table, positions, scale=0.1, value_width=512)
 
     rows, pool = (batch, queries), (batch * pages, 64)
-    floats = [(*rows, index_heads, 128), (*rows, index_heads), (*pool, 128)]
-    floats += [(*rows, heads, 576), (*pool, 576)]
+    floats = [(*rows, index_heads, 128), (*rows, index_heads), (*rows, heads, 576)]
     shapes = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in floats]
+    shapes += [jax.ShapeDtypeStruct((*pool, width), cache) for width in (128, 576)]
     shapes += [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(batch, pages), rows]]
     with pretend_device():
         text = jax.jit(attend).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()

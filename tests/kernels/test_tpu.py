@@ -45,7 +45,7 @@ def test_positions_past_int16():
 @pytest.mark.slow
 def test_index_scores_over_several_stretches_and_tiles():
     limits = [[33_000, 32_768, 16_385, 16_384, 1, 0, 1025, 9, 16_383, 70]]
-    sparse.test_index_scores(TPU, 8, 520, limits)
+    sparse.test_index_scores(TPU, 8, 520, limits, None)
 
 
 @pytest.mark.slow

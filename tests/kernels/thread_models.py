@@ -59,9 +59,17 @@ def start_gather(source, rows, tile, half):
         tile[:, pl.ds(first, 32)] = lax.dynamic_slice_in_dim(keys, first, 32, axis=1)
 
 
+def start_fp8_gather(source, rows, tile, half):
+    keys = jnp.where(rows[:, None] < 0, 0, source[...][rows])
+    for block in range(0, tile.shape[0], 16):
+        first = block + 8 * half
+        tile[pl.ds(first, 8)] = lax.dynamic_slice_in_dim(keys, first, 8)
+
+
 @contextlib.contextmanager
 def modelled_threads():
-    models = [shuffle, sync_block, counters, clear, add, read, load_four, start_gather]
+    models = [shuffle, sync_block, counters, clear, add, read, load_four]
+    models += [start_gather, start_fp8_gather]
     with (
         mock.patch.multiple(threads, **{model.__name__: model for model in models}),
         mock.patch.object(top_k, "_WARPGROUPS", WARPGROUPS),

@@ -19,8 +19,9 @@ integers = partial(array, dtype=jnp.int32)
 paged_mla = partial(pallas_kernels.paged_mla, scale=0.1, value_width=512)
 
 
-def mla(heads, batch, queries, *, length=163_840, page=64, dtype=jnp.bfloat16):
-    q, pool = array(batch, queries, heads, 640, dtype=dtype), array(PAGES, page, 640, dtype=dtype)
+def mla(heads, batch, queries, *, length=163_840, page=64, dtype=jnp.bfloat16, cache=None):
+    q = array(batch, queries, heads, 640, dtype=dtype)
+    pool = array(PAGES, page, 640, dtype=cache or dtype)
     return (
         "paged_mla",
         paged_mla,
@@ -37,11 +38,11 @@ def sparse(heads, batch, queries, **options):
     return "sparse_mla", function, *arguments, integers(batch, queries, TOP_K)
 
 
-def scores(heads, batch, queries, *, length=163_840, dtype=jnp.bfloat16):
+def scores(heads, batch, queries, *, length=163_840, cache=jnp.bfloat16):
     def function(q, pool, *paging):
         return pallas_kernels.paged_index_scores(q, q[..., 0], pool, *paging)
 
-    q, pool = array(batch, queries, heads, 128, dtype=dtype), array(PAGES, 64, 128, dtype=dtype)
+    q, pool = array(batch, queries, heads, 128), array(PAGES, 64, 128, dtype=cache)
     paging = integers(batch, length // 64), integers(batch, queries)
     return "paged_index_scores", function, q, pool, *paging
 
@@ -88,5 +89,7 @@ CORNERS = {
     "float32-mla": mla(16, 2, 17, page=256, dtype=jnp.float32),
     "float32-sparse_mla": sparse(20, 1, 1, dtype=jnp.float32),
     "float32-experts": experts(6, 1408, 8192, dtype=jnp.float32),
+    "fp8-mla": mla(16, 2, 4, page=32, cache=jnp.float8_e4m3fn),
+    "fp8-index_scores": scores(32, 2, 4, cache=jnp.float8_e4m3fn),
     "widest_slot": gqa(16, 16, 256, 1, 64),
 }

@@ -1,0 +1,1 @@
+"""What the dense attention kernels share on NVIDIA cards of every generation."""
