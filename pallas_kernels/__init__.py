@@ -1,4 +1,4 @@
-"""Paged attention for JAX: XLA references for every platform, Pallas kernels where they fit."""
+"""Attention and matmuls for JAX: XLA references everywhere, Pallas kernels where they fit."""
 
 from pallas_kernels.backends import Choice, Implementation, record_choices
 from pallas_kernels.gqa.api import gqa_implementation, paged_gqa
@@ -6,6 +6,7 @@ from pallas_kernels.grouped_matmul.api import grouped_matmul
 from pallas_kernels.index_scores.api import index_scores_implementation, paged_index_scores
 from pallas_kernels.merge import merge
 from pallas_kernels.mla.api import mla_implementation, paged_mla
+from pallas_kernels.quantized import QuantizedMatrix, quantize
 from pallas_kernels.sparse_mla.api import sparse_mla, sparse_mla_implementation
 from pallas_kernels.thin_matmul.api import thin_matmul, thin_matmul_implementation
 from pallas_kernels.top_k.api import top_k_implementation, top_k_positions
@@ -14,6 +15,7 @@ from pallas_kernels.tpu.chip import stored_width
 __all__ = [
     "Choice",
     "Implementation",
+    "QuantizedMatrix",
     "gqa_implementation",
     "grouped_matmul",
     "index_scores_implementation",
@@ -22,6 +24,7 @@ __all__ = [
     "paged_gqa",
     "paged_index_scores",
     "paged_mla",
+    "quantize",
     "record_choices",
     "sparse_mla",
     "sparse_mla_implementation",

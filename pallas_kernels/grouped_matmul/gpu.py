@@ -1,7 +1,8 @@
 """Grouped matmul on Hopper.
 
-A block multiplies one tile of a group's rows by 128 rows of that group's matrix. A tile may
+A block multiplies one tile of a group's rows by some rows of that group's matrix. A tile may
 overhang its group, so every tile gets rows of its own in the output, and XLA picks the real ones.
+The kernel here takes 16-bit matrices in whole tiles, and the streaming kernel all others.
 """
 
 import jax
@@ -12,59 +13,64 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from pallas_kernels import hopper
-from pallas_kernels.backends import Shaped
 from pallas_kernels.hopper import Ref
+from pallas_kernels.quantized import Matrix, QuantizedMatrix
+from pallas_kernels.streaming import kernel as streaming
+from pallas_kernels.streaming.kernel import ALIGN, Items
 from pallas_kernels.varying import varying_like
 
 _OUTPUTS, _INPUTS = 128, 64  # Of a block, and of one step of its loop.
-_ALIGN = 8  # A copy into the tensor cores' order starts on a multiple of this many rows.
 
-
-def unsupported(rows: Shaped, matrices: Shaped) -> str | None:
-    """Why this kernel cannot serve these shapes, or None if it can."""
-    if rows.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"needs bfloat16 or float16, not {rows.dtype}"
-    if matrices.shape[1] % _OUTPUTS or matrices.shape[2] % _INPUTS:
-        return f"needs matrices in whole {_OUTPUTS} × {_INPUTS} tiles, not {matrices.shape[1:]}"
-    return None
+unsupported = streaming.unsupported
 
 
 @jax.jit
-def grouped_matmul(rows: Array, matrices: Array, group_sizes: Array) -> Array:
+def grouped_matmul(rows: Array, matrices: Matrix, group_sizes: Array) -> Array:
     """See `pallas_kernels.grouped_matmul`."""
     count, (groups, outputs, _) = len(rows), matrices.shape
-    # Either way two blocks fit a multiprocessor, and one's epilogue hides behind the other's loop.
-    tile, stages = (64, 4) if count <= 64 * groups else (128, 3)
-    rows = jnp.pad(rows, ((0, max(-count % _ALIGN, tile - count)), (0, 0)))
+    streamed = isinstance(matrices, QuantizedMatrix) or outputs % _OUTPUTS > 0
+    heights = (16, 32, 64) if streamed else (64,)
+    tile = next((height for height in heights if 64 * count <= height**2 * groups), 128)
+    rows = jnp.pad(rows, ((0, max(-count % ALIGN, tile - count)), (0, 0)))
 
     ends = jnp.cumsum(group_sizes)
-    firsts = (ends - group_sizes) // _ALIGN * _ALIGN
+    firsts = (ends - group_sizes) // ALIGN * ALIGN
     tiles = jnp.where(group_sizes > 0, -((firsts - ends) // tile), 0)
     tile_ends = jnp.cumsum(tiles)
-    items = jnp.arange(min(count, (count + _ALIGN * groups) // tile + groups))
-    group = (tile_ends <= items[:, None]).sum(axis=1)  # `groups` for a block with no work
+    index = jnp.arange(min(count, (count + ALIGN * groups) // tile + groups))
+    group = (tile_ends <= index[:, None]).sum(axis=1)  # `groups` for a block with no work
     start = jnp.minimum(
-        firsts[group] + (items - (tile_ends - tiles)[group]) * tile, len(rows) - tile
+        firsts[group] + (index - (tile_ends - tiles)[group]) * tile, len(rows) - tile
     )
+    items = Items(group.astype(jnp.int32), (start // ALIGN).astype(jnp.int32))
+    if streamed:
+        products = streaming.multiply(rows, [matrices], tile, rows.dtype, items=items)
+    else:
+        products = _multiply(rows, matrices, tile, items)
 
-    products = plgpu.kernel(
+    row = jnp.arange(count)
+    own = (ends <= row[:, None]).sum(axis=1)
+    item = (tile_ends - tiles)[own] + (row - firsts[own]) // tile
+    products = varying_like(products, rows, group_sizes, *jax.tree.leaves(matrices))
+    return products[item * tile + row - start[item]]
+
+
+def _multiply(rows: Array, matrices: Matrix, tile: int, items: Items) -> Array:
+    # Either way two blocks fit a multiprocessor, and one's epilogue hides behind the other's loop.
+    stages, outputs = 4 if tile == 64 else 3, matrices.shape[1]
+    return plgpu.kernel(
         _kernel,
-        out_type=jax.ShapeDtypeStruct((len(items) * tile, outputs), rows.dtype),
+        out_type=jax.ShapeDtypeStruct((len(items.groups) * tile, outputs), rows.dtype),
         scratch_types={
             "row_ring": hopper.operand((stages, tile, _INPUTS), rows.dtype),
             "matrix_ring": hopper.operand((stages, _OUTPUTS, _INPUTS), rows.dtype),
             "loaded": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         },
-        grid=(len(items) * outputs // _OUTPUTS,),
+        grid=(len(items.groups) * outputs // _OUTPUTS,),
         grid_names=("block",),
         compiler_params=hopper.compiler_params(),
         kernel_name="grouped_matmul",
-    )(rows, matrices, group.astype(jnp.int32), (start // _ALIGN).astype(jnp.int32))
-
-    row = jnp.arange(count)
-    own = (ends <= row[:, None]).sum(axis=1)
-    item = (tile_ends - tiles)[own] + (row - firsts[own]) // tile
-    return varying_like(products, rows, matrices, group_sizes)[item * tile + row - start[item]]
+    )(rows, matrices, *items)
 
 
 def _kernel(
@@ -80,7 +86,7 @@ def _kernel(
 ) -> None:
     (stages, tile, _), steps = row_ring.shape, rows.shape[1] // _INPUTS
     item, column = hopper.divide(lax.axis_index("block"), matrices.shape[1] // _OUTPUTS)
-    group, own_rows = groups[item], pl.ds(pl.multiple_of(starts[item] * _ALIGN, _ALIGN), tile)
+    group, own_rows = groups[item], pl.ds(pl.multiple_of(starts[item] * ALIGN, ALIGN), tile)
 
     def fetch(step: Array | int, stage: Array | int) -> None:
         inputs, barrier = hopper.chunk(step, _INPUTS), loaded.at[stage]

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from pallas_kernels.products import einsum
+from pallas_kernels.quantized import Matrix, QuantizedMatrix
 
 
 @jax.jit
-def grouped_matmul(rows: Array, matrices: Array, group_sizes: Array) -> Array:
-    count, groups = len(rows), len(matrices)
+def grouped_matmul(rows: Array, matrices: Matrix, group_sizes: Array) -> Array:
+    count, groups = len(rows), len(group_sizes)
     tile = min(count, 128, max(8, 2 * count // groups))
     tiles = -(-group_sizes // tile)
     tile_ends, row_starts = jnp.cumsum(tiles), jnp.cumsum(group_sizes) - group_sizes
@@ -20,7 +21,10 @@ def grouped_matmul(rows: Array, matrices: Array, group_sizes: Array) -> Array:
         group = (tile_ends <= index).sum()
         start = row_starts[group] + (index - tile_ends[group] + tiles[group]) * tile
         block = jax.lax.dynamic_slice_in_dim(padded, start, tile)
-        product = einsum("ri,oi->ro", block, matrices[group])
+        matrix = jax.tree.map(lambda x: x[group], matrices)
+        if isinstance(matrix, QuantizedMatrix):
+            matrix = matrix.dequantize(rows.dtype)
+        product = einsum("ri,oi->ro", block, matrix)
         return jax.lax.dynamic_update_slice_in_dim(out, product, start, axis=0)
 
     out = jnp.zeros((count + tile, matrices.shape[1]), rows.dtype)

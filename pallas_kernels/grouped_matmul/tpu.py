@@ -5,13 +5,20 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.backends import Shaped
+from pallas_kernels.quantized import QuantizedMatrix
 from pallas_kernels.tpu import chip
 from pallas_kernels.tpu.chip import Ref
 
 _TILE_ROWS = 128
 _BLOCK_OUTPUTS, _BLOCK_BYTES = 1024, 4 * 2**20
 
-unsupported = chip.unsupported
+
+def unsupported(rows: Shaped, matrices: Shaped | QuantizedMatrix) -> str | None:
+    """Why this kernel cannot serve these shapes, or None if it can."""
+    if isinstance(matrices, QuantizedMatrix):
+        return "needs matrices that are not quantised"
+    return chip.unsupported(rows, matrices)
 
 
 @jax.jit

@@ -7,9 +7,33 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from pallas_kernels.products import einsum
+from pallas_kernels.quantized import Matrix, QuantizedMatrix
 
 
-def thin_matmul(rows: Array, matrices: Sequence[Array], *, gated: bool) -> Array:
-    products = [einsum("ri,oi->ro", rows, matrix, jnp.float32) for matrix in matrices]
+def thin_matmul(
+    rows: Array,
+    matrices: Sequence[Matrix],
+    gains: Array | None,
+    residual: Array | None,
+    *,
+    eps: float,
+    gated: bool,
+    dtype: jnp.dtype,
+) -> Array:
+    if gains is not None:
+        rows = rms_norm(rows, gains, eps)
+    products: list[Array] = []
+    for matrix in matrices:
+        if isinstance(matrix, QuantizedMatrix):
+            # Or XLA could widen every matrix ahead of time, even ahead of a loop around this.
+            rows, matrix, products = jax.lax.optimization_barrier((rows, matrix, products))
+            matrix = matrix.dequantize(rows.dtype)
+        products.append(einsum("ri,oi->ro", rows, matrix, jnp.float32))
     out = jax.nn.silu(products[0]) * products[1] if gated else jnp.concatenate(products, axis=1)
-    return out.astype(rows.dtype)
+    return (out if residual is None else out + residual).astype(dtype)
+
+
+def rms_norm(rows: Array, gains: Array, eps: float) -> Array:
+    wide = rows.astype(jnp.float32)
+    wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    return (wide * gains).astype(rows.dtype)

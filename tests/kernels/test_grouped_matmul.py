@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,8 +7,17 @@ import pytest
 
 from pallas_kernels import grouped_matmul
 from tests.kernels.backends import each_backend, pretend_device
+from tests.kernels.quantized_cases import random_matrix, takes_quantized
+from tests.kernels.streaming_model import running
 
 SIZES = {"few rows": [0, 3, 0, 9, 1], "tile edges": [130, 0, 127, 1, 65]}
+# Sizes, outputs and inputs for the streaming kernel, in tiles of 16, 32 and 128 rows.
+STREAMED = {
+    "nvfp4": ([0, 3, 0, 14, 1], 72, 1040),
+    "int4 zeros": ([1, 0, 30], 40, 160),
+    "fp8 block": ([140, 9], 64, 384),
+    "16 bits": ([0, 2, 1], 72, 128),
+}
 
 
 def problem(sizes, dtype, inputs=384):
@@ -18,6 +29,13 @@ def problem(sizes, dtype, inputs=384):
     return rows, matrices, sizes
 
 
+def streamed_problem(name, dtype):
+    rng, (sizes, *shape) = np.random.default_rng(0), STREAMED[name]
+    matrices, weights = random_matrix(name, (len(sizes), *shape), rng, dtype)
+    rows = rng.normal(size=(sum(sizes), shape[1])).astype(dtype)
+    return rows, matrices, np.array(sizes, np.int32), weights
+
+
 @each_backend()
 @pytest.mark.parametrize("sizes", SIZES)
 def test_each_run_of_rows_meets_its_own_matrix(backend, sizes):
@@ -26,6 +44,20 @@ def test_each_run_of_rows_meets_its_own_matrix(backend, sizes):
         found = grouped_matmul(
             *map(jnp.asarray, (rows, matrices, sizes)), implementation=backend.implementation
         )
+    assert_close(found, rows, matrices, sizes, backend)
+
+
+@each_backend(only=takes_quantized)
+@pytest.mark.parametrize("name", STREAMED)
+def test_quantised_matrices_and_odd_widths(backend, name):
+    rows, matrices, sizes, weights = streamed_problem(name, backend.dtype)
+    multiply = partial(grouped_matmul, implementation=backend.implementation)
+    with running(backend):
+        found = jax.jit(multiply)(rows, matrices, sizes)
+    assert_close(found, rows, weights, sizes, backend)
+
+
+def assert_close(found, rows, matrices, sizes, backend):
     runs = np.split(rows.astype(float), sizes.cumsum()[:-1])
     expected = np.concatenate(
         [run @ m.astype(float).T for run, m in zip(runs, matrices, strict=True)]
@@ -46,8 +78,17 @@ def test_gradients_equal_those_of_the_plain_product():
             np.testing.assert_allclose(a, b, atol=1e-3)
 
 
-@pytest.mark.parametrize("sizes", SIZES)
-def test_the_kernel_lowers_for_cuda(sizes):
+def test_gradients_pass_through_quantised_matrices():
+    rows, matrices, sizes, weights = streamed_problem("int4 zeros", np.float32)
+    with jax.default_matmul_precision("highest"):
+        found = jax.jit(jax.grad(lambda *x: grouped_matmul(*x).sum()))(rows, matrices, sizes)
+    np.testing.assert_allclose(found, np.repeat(weights.sum(axis=1), sizes, axis=0), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [*SIZES, *STREAMED])
+def test_the_kernel_lowers_for_cuda(name):
+    dtype = jnp.bfloat16
+    arrays = problem(SIZES[name], dtype) if name in SIZES else streamed_problem(name, dtype)[:3]
     with pretend_device():
-        traced = jax.jit(grouped_matmul).trace(*problem(SIZES[sizes], jnp.bfloat16))
+        traced = jax.jit(grouped_matmul).trace(*arrays)
         assert "@mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -1,0 +1,237 @@
+"""Matrices of 8- and 4-bit weights, which stay that small on the device."""
+
+import dataclasses
+import functools
+from typing import Literal, Self
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Num, UInt8, UInt32
+
+type Element = Literal["e4m3", "int4", "e2m1"]
+type Matrix = Array | QuantizedMatrix
+type Scheme = Literal["fp8", "fp8_block", "int4", "mxfp4", "nvfp4"]
+
+WORDS = 4  # Of one output in one span. Four threads share a row of the tensor cores' operand.
+INT4_ZERO = 8
+
+_E4M3, _E2M1 = jnp.float8_e4m3fn, jnp.float4_e2m1fn
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class QuantizedMatrix:
+    """An `[outputs, inputs]` matrix, or a stack of them, as `(code - zero) * scale * output scale`.
+
+    Build one from a checkpoint's tensors with `fp8`, `int4`, `mxfp4` or `nvfp4`, or by `quantize`.
+    Every array has the outputs on its last axis, and the inputs, if at all, on the one before.
+    """
+
+    codes: UInt32[Array, "*stack spans outputs*4"]
+    """A span is as many inputs as fill four words. Its input `8 * j + h` is field j of half-word h,
+    so a thread finds the pairs that the tensor cores want from it in one word."""
+    scales: Num[Array, "*stack groups outputs"] | None
+    """In the checkpoint's type: floats, or MXFP4's exponents as uint8."""
+    zeros: UInt8[Array, "*stack groups outputs"] | None
+    """For int4 alone, whose zero is otherwise 8."""
+    output_scales: Float[Array, "*stack outputs"] | None
+    element: Element = dataclasses.field(metadata={"static": True})
+    group: int = dataclasses.field(metadata={"static": True})
+    """How many consecutive inputs share a scale and a zero, or 0 if there are no such scales."""
+    padding: int = dataclasses.field(metadata={"static": True})
+    """The unused inputs of the last span."""
+
+    @classmethod
+    def fp8(
+        cls,
+        weight: Float[Array, "*stack outputs inputs"],
+        scales: Float[Array, "..."],
+        block: tuple[int, int] | None = None,
+    ) -> Self:
+        """E4M3 weights, times `scales`: one for each `block` of outputs × inputs if that is given,
+        or else anything that broadcasts to `[*stack, outputs, 1]`."""
+        chex.assert_type([weight, scales], [_E4M3, float])
+        *stack, outputs, inputs = weight.shape
+        codes = lax.bitcast_convert_type(weight, jnp.uint8)
+        if block is None:
+            return cls._of("e4m3", codes, output_scales=scales)
+        chex.assert_shape(scales, (*stack, -(-outputs // block[0]), -(-inputs // block[1])))
+        scales = jnp.repeat(scales, block[0], axis=-2)[..., :outputs, :]
+        return cls._of("e4m3", codes, scales, block[1])
+
+    @classmethod
+    def int4(
+        cls,
+        packed: UInt8[Array, "*stack outputs inputs/2"],
+        scales: Float[Array, "*stack outputs groups"],
+        group: int,
+        zeros: UInt8[Array, "*stack outputs groups"] | None = None,
+    ) -> Self:
+        """`(nibble - zero) * scale`. In every 4-bit format the low nibble is the earlier input."""
+        chex.assert_type(scales, float)
+        return cls._of("int4", _nibbles(packed), scales, group, zeros)
+
+    @classmethod
+    def mxfp4(
+        cls,
+        packed: UInt8[Array, "*stack outputs inputs/2"],
+        exponents: UInt8[Array, "*stack outputs inputs/32"],
+    ) -> Self:
+        """E2M1 weights, times `2 ** (exponent - 127)`."""
+        chex.assert_type(exponents, jnp.uint8)
+        return cls._of("e2m1", _nibbles(packed), exponents, 32)
+
+    @classmethod
+    def nvfp4(
+        cls,
+        packed: UInt8[Array, "*stack outputs inputs/2"],
+        scales: Float[Array, "*stack outputs inputs/16"],
+        matrix_scale: Float[Array, "..."],
+    ) -> Self:
+        """E2M1 weights, times E4M3 `scales`, times what broadcasts to `[*stack, outputs, 1]`."""
+        chex.assert_type(scales, _E4M3)
+        return cls._of("e2m1", _nibbles(packed), scales, 16, output_scales=matrix_scale)
+
+    @classmethod
+    def _of(
+        cls,
+        element: Element,
+        codes: Array,
+        scales: Array | None = None,
+        group: int = 0,
+        zeros: Array | None = None,
+        output_scales: Array | None = None,
+    ) -> Self:
+        *rows, inputs = codes.shape
+        if scales is not None:
+            grouped = [x for x in (scales, zeros) if x is not None]
+            chex.assert_shape(grouped, (*rows, -(-inputs // group)))
+        if output_scales is not None:
+            output_scales = jnp.broadcast_to(jnp.float32(output_scales), (*rows, 1))[..., 0]
+        return cls(
+            _pack(codes, element),
+            None if scales is None else jnp.matrix_transpose(scales),
+            None if zeros is None else jnp.uint8(zeros).mT,
+            output_scales,
+            element,
+            group,
+            -inputs % span(element),
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *stack, spans, words = self.codes.shape
+        return *stack, words // WORDS, spans * span(self.element) - self.padding
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> Float[Array, "*stack outputs inputs"]:
+        """The weights, computed in float32 and rounded once."""
+        inputs = self.shape[-1]
+
+        def spread(grouped: Array) -> Array:
+            return jnp.repeat(grouped.mT.astype(jnp.float32), self.group, axis=-1)[..., :inputs]
+
+        weights = code_values(self.codes, self.element)[..., :inputs]
+        if self.element == "int4":
+            weights -= INT4_ZERO if self.zeros is None else spread(self.zeros)
+        if self.scales is not None:
+            weights *= spread(scale_values(self.scales))
+        if self.output_scales is not None:
+            weights *= self.output_scales[..., None]
+        return weights.astype(dtype)
+
+
+def span(element: Element) -> int:
+    """The inputs that fill `WORDS` words."""
+    return 16 if element == "e4m3" else 32
+
+
+def _shifts(element: Element) -> Array:
+    """Where in a word each code lies, as `[field, 1, half]`."""
+    fields = jnp.arange(0, 16, 32 * WORDS // span(element), dtype=jnp.uint32)
+    return fields[:, None, None] + jnp.arange(0, 32, 16, dtype=jnp.uint32)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _pack(codes: UInt8[Array, "*stack outputs inputs"], element: Element) -> Array:
+    *stack, outputs, inputs = codes.shape
+    codes = jnp.pad(codes, [*(len(stack) + 1) * [(0, 0)], (0, -inputs % span(element))])
+    fields = codes.reshape(*stack, outputs, -1, span(element) // 8, WORDS, 2).astype(jnp.uint32)
+    words = (fields << _shifts(element)).sum(axis=(-3, -1), dtype=jnp.uint32)
+    return words.swapaxes(-3, -2).reshape(*stack, -1, outputs * WORDS)
+
+
+def code_values(
+    codes: UInt32[Array, "*stack spans outputs*4"], element: Element
+) -> Float[Array, "*stack outputs inputs"]:
+    """What the codes stand for, before any zero or scale, in float32."""
+    words = codes.reshape(*codes.shape[:-1], -1, 1, WORDS, 1).swapaxes(-5, -4)
+    fields = (words >> _shifts(element)).astype(jnp.uint8).reshape(*words.shape[:-4], -1)
+    if element == "e4m3":
+        return lax.bitcast_convert_type(fields, _E4M3).astype(jnp.float32)
+    if element == "int4":
+        return (fields & 15).astype(jnp.float32)
+    # E2M1 is a corner of E4M3, which every platform can convert.
+    moved = (fields & 8) << 4 | (fields & 7) << 2
+    return lax.bitcast_convert_type(moved, _E4M3).astype(jnp.float32) * 64
+
+
+def scale_values(scales: Array) -> Array:
+    """Scales in a float type of 16 bits or more, which is bfloat16 if they are single bytes."""
+    if scales.dtype == jnp.uint8:
+        return lax.bitcast_convert_type(scales.astype(jnp.uint16) << 7, jnp.bfloat16)
+    return scales.astype(jnp.float32).astype(jnp.bfloat16) if scales.dtype == _E4M3 else scales
+
+
+def _nibbles(packed: Array) -> Array:
+    chex.assert_type(packed, jnp.uint8)
+    return jnp.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
+
+
+@functools.partial(jax.jit, static_argnames="scheme")
+def quantize(matrix: Float[Array, "*stack outputs inputs"], scheme: Scheme) -> QuantizedMatrix:
+    """Rounds each weight to the nearest that `scheme` can hold, with no calibration.
+
+    "fp8" has a scale for each output, "fp8_block" and "int4" one for every 128 inputs of it.
+
+    >>> matrix = quantize(jnp.array([[6.0, -3.0, 0.4, 1.6]]), "mxfp4")
+    >>> matrix.dequantize().tolist()
+    [[6.0, -3.0, 0.5, 1.5]]
+    """
+    groups = {"fp8": matrix.shape[-1], "fp8_block": 128, "int4": 128, "mxfp4": 32, "nvfp4": 16}
+    if scheme not in groups:
+        raise ValueError(f"scheme must be one of {list(groups)}, not {scheme!r}")
+    (*rows, inputs), group = matrix.shape, groups[scheme]
+    padded = jnp.pad(matrix.astype(jnp.float32), [*len(rows) * [(0, 0)], (0, -inputs % group)])
+    grouped = padded.reshape(*rows, -1, group)
+    peaks = jnp.maximum(abs(grouped).max(axis=-1), 2.0**-100)
+
+    def over(scales: Array, largest: float) -> Array:
+        ratios = jnp.clip(grouped / scales.astype(jnp.float32)[..., None], -largest, largest)
+        return ratios.reshape(padded.shape)[..., :inputs]
+
+    def e2m1(scales: Array) -> Array:
+        rounded = over(scales, 6).astype(_E2M1).astype(jnp.float32)
+        bits = lax.bitcast_convert_type((rounded / 64).astype(_E4M3), jnp.uint8)
+        return bits >> 4 & 8 | bits >> 2 & 7
+
+    match scheme:
+        case "fp8":
+            return QuantizedMatrix.fp8(over(peaks / 448, 448).astype(_E4M3), peaks / 448)
+        case "fp8_block":
+            scales = (peaks / 448).astype(jnp.bfloat16)
+            return QuantizedMatrix.fp8(over(scales, 448).astype(_E4M3), scales, (1, group))
+        case "int4":
+            scales = (peaks / 7.5).astype(jnp.bfloat16)
+            codes = jnp.minimum(jnp.round(over(scales, 8)), 7) + INT4_ZERO
+            return QuantizedMatrix._of("int4", codes.astype(jnp.uint8), scales, group)
+        case "mxfp4":
+            exponents = (jnp.frexp(peaks / 7)[1] + 127).astype(jnp.uint8)
+            return QuantizedMatrix._of("e2m1", e2m1(scale_values(exponents)), exponents, group)
+        case "nvfp4":
+            whole = peaks.max(axis=-1, keepdims=True) / (6 * 448)
+            scales = jnp.clip(peaks / (6 * whole), 2.0**-9, 448).astype(_E4M3)
+            codes = e2m1(scales.astype(jnp.float32) * whole)
+            return QuantizedMatrix._of("e2m1", codes, scales, group, output_scales=whole)

@@ -1,0 +1,1 @@
+"""The Hopper kernel that thin and grouped matmuls share: weights stream past a few rows."""
