@@ -93,7 +93,8 @@ class Planned:
         n, lane = hopper.divide(block, self.lanes)
         # A first split knows its request, and so need not wait for the plan to read its bounds.
         batch = self.splits.shape[1] - self.slots + 1
-        request = lax.cond(n < batch, lambda: n, lambda: self.splits[0, n])
+        # Under shard_map in JAX 0.11, a bare load has a type of its own, which arithmetic drops.
+        request = lax.cond(n < batch, lambda: n, lambda: self.splits[0, n] + 0)
         return Split(request, *(self.splits[field, n] for field in (1, 2, 3))), lane
 
     def first_split(self, candidate: Array) -> Split:
