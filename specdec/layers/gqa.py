@@ -42,7 +42,7 @@ class GQA(nnx.Module):
         return {"keys": entry, "values": entry}
 
     def entries(
-        self, x: Float[Array, "batch rows inputs"], positions: Int[Array, "batch rows"]
+        self, x: Float[Array, "batch rows inputs"], positions: Int[Array, "#batch rows"]
     ) -> Entries:
         """What later tokens need of these."""
         return self._entries(self.k_proj(x), self.v_proj(x), positions)

@@ -34,7 +34,7 @@ class Indexer(nnx.Module):
         return {"index_keys": Entry(1, self.config.head_dim)}
 
     def entries(
-        self, x: Float[Array, "batch rows inputs"], positions: Int[Array, "batch rows"]
+        self, x: Float[Array, "batch rows inputs"], positions: Int[Array, "#batch rows"]
     ) -> Entries:
         return {"index_keys": self._rotated(self.k_norm(self.wk(x))[:, :, None], positions)}
 
@@ -42,7 +42,7 @@ class Indexer(nnx.Module):
         self,
         x: Float[Array, "batch rows inputs"],
         q_latent: Float[Array, "batch rows q_rank"],
-        positions: Int[Array, "batch rows"],
+        positions: Int[Array, "#batch rows"],
     ) -> tuple[Float[Array, "batch rows heads width"], Float[Array, "batch rows heads"]]:
         """Each head's query and weight. The weight takes all the scale, which ReLU lets through."""
         heads, width = self.config.heads, self.config.head_dim
@@ -65,7 +65,7 @@ class SparseView(struct.PyTreeNode):
     selection: Selection
 
     @property
-    def positions(self) -> Int[Array, "batch rows"]:
+    def positions(self) -> Int[Array, "#batch rows"]:
         return self.view.positions
 
     @property

@@ -48,7 +48,7 @@ class MLA(nnx.Module):
         return spec | (self.indexer.cache_spec if self.indexer else {})
 
     def entries(
-        self, x: Float[Array, "batch rows inputs"], positions: Int[Array, "batch rows"]
+        self, x: Float[Array, "batch rows inputs"], positions: Int[Array, "#batch rows"]
     ) -> Entries:
         """What later tokens need of these."""
         index_keys = self.indexer.entries(x, positions) if self.indexer else {}

@@ -33,7 +33,7 @@ def frequencies(config: RopeConfig, width: int) -> Float[np.ndarray, "pairs"]:
 
 def rotate(
     x: Float[Array, "batch rows heads width"],
-    positions: Int[Array, "batch rows"],
+    positions: Int[Array, "#batch rows"],
     config: RopeConfig,
 ) -> Float[Array, "batch rows heads width"]:
     """Turns each pair of channels by its angle. Interleaved pairs come out as two halves."""
