@@ -161,16 +161,17 @@ def _format(settings: Any, shared: _Tensors, asked: Format | None) -> str:
 
 def _config(settings: Any, chosen: str, target: TargetConfig, name: str | None) -> dict[str, Any]:
     ours: dict[str, Any] = {}
+    families = sorted(DECODERS, key=lambda family: family != target.family)
 
     def decoder(layers: Any, *published: str) -> dict[str, Any]:
-        keys = write_layers(layers, *dict.fromkeys([*published, *DECODERS]))
+        keys = write_layers(layers, *dict.fromkeys([*published, *families]))
         if keys["model_type"] not in published:
             ours["family"] = keys["model_type"]
         sizes = {"vocab_size": settings.vocab.size, "max_position_embeddings": target.max_length}
         return keys | sizes
 
     if isinstance(settings, MTPConfig):
-        keys = mtp.write(decoder([settings.layer], *DECODERS)) | mtp.sharing_keys(settings)
+        keys = mtp.write(decoder([settings.layer], *families)) | mtp.sharing_keys(settings)
     elif isinstance(settings, EagleConfig):
         keys = eagle.write(settings, decoder(settings.layers, *eagle.FAMILIES))
     elif chosen == "specforge":

@@ -13,9 +13,10 @@ from typing import IO, Any, Literal
 import jax
 import numpy as np
 
+from specdec.checkpoints.multimodal import text_config
+from specdec.checkpoints.quantized import scale_block
 from specdec.checkpoints.safetensor import lacks_checksums, write_safetensors
 from specdec.checkpoints.source import TOKENIZER_FILES, Source
-from specdec.checkpoints.tensors import fp8_block
 from specdec.errors import CheckpointError
 from specdec.families.keys.json_config import JsonConfig
 from specdec.families.keys.mla import LATENT_EPS
@@ -41,13 +42,14 @@ def read_config(folder: Path) -> JsonConfig:
         )
     if _SEALED in config:
         config = config.section(_SEALED).under({"specdec": config.section("specdec").values})
+    config = text_config(config)
     decoders = config, config.section("transformer_layer_config")
     if version == 1 and any("kv_lora_rank" in decoder for decoder in decoders):
         config = config.over({LATENT_EPS: 1e-6})  # which that format took for every family
     if (path := folder / "hf_quant_config.json").exists():  # where ModelOpt states it
         stated = JsonConfig.read(path).section("quantization").values
-        fp8_block(JsonConfig({"quantization_config": stated}, str(path)))
-    fp8_block(config)
+        scale_block(JsonConfig({"quantization_config": stated}, str(path)))
+    scale_block(config)
     return config
 
 

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from specdec.checkpoints import mtp as mtp_format
+from specdec.checkpoints import multimodal
 from specdec.checkpoints.folder import check_writable, read_config, write_folder
 from specdec.checkpoints.source import Source, find
 from specdec.checkpoints.tensors import Tensor, Transposed, read_tensors, same
@@ -55,14 +56,15 @@ def load_target(
     tensors = _own_tensors(folder, config, family, model.depth)
     spelling = _spelling(family, tensors)
     flagged = config.over(family.defaults).flag("tie_word_embeddings")
-    if flagged and HEAD in tensors:  # of two tied tensors, some savers keep only this one
-        tensors.setdefault(spelling(family.embedding), tensors[HEAD])
-    head, embedding = tensors.get(HEAD), tensors.get(spelling(family.embedding))
+    head = tensors.get(spelling(HEAD))
+    if flagged and head is not None:  # of two tied tensors, some savers keep only this one
+        tensors.setdefault(spelling(family.embedding), head)
+    embedding = tensors.get(spelling(family.embedding))
     # As in transformers, a stored head that differs from the embedding overrules the tie flag.
     has_own_head = head is not None and embedding is not None and not same(head, embedding)
     tied = flagged and not has_own_head
     if tied:
-        tensors.pop(HEAD, None)
+        tensors.pop(spelling(HEAD), None)
     dtype = _default_type(embedding) if dtype is None else dtype
     build = partial(
         family.build, read_target(config, tied=tied, eos_ids=model.eos_ids), dtype=dtype
@@ -120,18 +122,21 @@ def save_target(target: Target, folder: Source, *, mtp: MTP | None = None) -> Pa
 def _own_tensors(folder: Path, config: JsonConfig, family: Family, depth: int) -> dict[str, Tensor]:
     """Without those that take no part in the model, which transformers skips too."""
     mtp = range(depth, depth + mtp_format.layer_count(config))
+    prefixes = "|".join(map(re.escape, [*multimodal.PREFIXES, family.prefix]))
+    unused = f"{family.derived}|{multimodal.OTHER_MEDIA}" if family.wrappers else family.derived
 
     def layer(name: str) -> int:
-        number = re.match(rf"(?:{re.escape(family.prefix)})?(?:layers|h)\.(\d+)\.", name)
+        number = re.match(rf"(?:{prefixes})?(?:layers|blocks|h)\.(\d+)\.", name)
         return int(number[1]) if number else -1
 
     def is_wanted(name: str) -> bool:
-        return not re.fullmatch(family.derived, name) and layer(name) not in mtp
+        return not re.fullmatch(unused, name) and layer(name) not in mtp
 
     tensors = _as_multiplied(read_tensors(folder, config, is_wanted), family)
     if tensors.keys() & {"fc.weight", "eh_proj.weight"}:
         raise config.error(_IS_DRAFTER)
-    inside = (_spelling(family, tensors)(""), "lm_head.")
+    spelling = _spelling(family, tensors)
+    inside = spelling(""), spelling(HEAD).removesuffix("weight")
     spare = {name for name in tensors if layer(name) >= depth or not name.startswith(inside)}
     if spare and not mtp_format.is_among(spare, depth):
         message = f"{folder}: the config's model does not use the {listed(spare)}"
@@ -139,9 +144,13 @@ def _own_tensors(folder: Path, config: JsonConfig, family: Family, depth: int) -
     return {name: tensor for name, tensor in tensors.items() if name not in spare}
 
 
-def _spelling(family: Family, names: Iterable[str]) -> Spelling:
-    prefix = family.prefix * any(name.startswith(family.prefix) for name in names)
-    return lambda path: path if path == HEAD else prefix + path
+def _spelling(family: Family, names: Collection[str]) -> Spelling:
+    known = *multimodal.PREFIXES, family.prefix
+    prefix = next((one for one in known if any(name.startswith(one) for name in names)), "")
+    head = multimodal.PREFIXES.get(prefix, HEAD)
+    # transformers saves Kimi's text layers under the name of its vision layers.
+    layers = "blocks" if any(name.startswith(f"{prefix}blocks.") for name in names) else "layers"
+    return lambda path: head if path == HEAD else prefix + re.sub("^layers", layers, path)
 
 
 def _as_multiplied(tensors: dict[str, Tensor], family: Family) -> dict[str, Tensor]:

@@ -1,14 +1,14 @@
 """A checkpoint's tensors by name. Their data stays on disk until they are sliced."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import jax.numpy as jnp
 import numpy as np
 
 from specdec.checkpoints.pickles import read_pickle
+from specdec.checkpoints.quantized import scale_block, with_scales
 from specdec.checkpoints.safetensor import read_safetensors
 from specdec.errors import CheckpointError
 from specdec.families.keys.json_config import JsonConfig
@@ -20,7 +20,6 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 """In order of preference."""
-_SCALE = "_scale_inv"
 
 
 class Tensor(Protocol):
@@ -76,36 +75,34 @@ class Transposed:
 
 
 @dataclass(frozen=True)
-class BlockScaled:
-    """An FP8 matrix with one scale a block. The blocks at its far edges may be partial."""
+class Half:
+    """The first or the second half of the rows of each matrix in a stack."""
 
-    values: np.ndarray
-    scales: np.ndarray
-    block: tuple[int, ...]
+    stored: Tensor
+    second: bool
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape
+        count, rows, columns = self.stored.shape
+        return count, rows // 2, columns
 
     @property
     def dtype(self) -> np.dtype:
-        return self.values.dtype
+        return self.stored.dtype
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        rows, columns = (np.arange(self.shape[i])[index[i]] // self.block[i] for i in (0, 1))
-        scales = self.scales.astype(np.float32)[:, columns][rows]
-        return self.values[index].astype(np.float32) * scales
+        size = self.shape[1]
+        rows = range(size * self.second, size * (1 + self.second))[index[1]]
+        return self.stored[index[0], rows.start : rows.stop : rows.step, index[2]]
 
 
 def read_tensors(
     folder: Path, config: JsonConfig, wanted: Callable[[str], bool] = lambda name: True
 ) -> dict[str, Tensor]:
-    """The `wanted` tensors, with FP8 scales folded in. A shard with none of them may be absent."""
-    block, path = fp8_block(config), _weights_file(folder)
-    if path.suffix == ".json":
-        return _with_scales(_read_shards(path, wanted), block)
-    stored = _read_file(path, wanted)
-    return _with_scales({name: x for name, x in stored.items() if wanted(name)}, block)
+    """The `wanted` tensors, with any scales folded in. A shard with none of them may be absent."""
+    block, path = scale_block(config), _weights_file(folder)
+    stored = (_read_shards if path.suffix == ".json" else _read_file)(path, wanted)
+    return {**with_scales({name: x for name, x in stored.items() if wanted(name)}, block)}
 
 
 def tensor_names(folder: Path) -> list[str]:
@@ -148,33 +145,3 @@ def _read_file(
     path: Path, verified: Callable[[str], bool] = lambda name: False
 ) -> dict[str, np.ndarray]:
     return read_safetensors(path, verified) if path.suffix == ".safetensors" else read_pickle(path)
-
-
-def fp8_block(config: JsonConfig) -> tuple[int, ...]:
-    quantization = config.section("quantization_config")
-    if quantization.values and (method := quantization.values.get("quant_method")) != "fp8":
-        named = quantization.values.get("quant_algo", method)
-        raise config.error(f"quantization_config: {named!r} is not supported (only block FP8)")
-    block = quantization.counts("weight_block_size", (128, 128))
-    if len(block) != 2 or 0 in block:
-        raise config.error(f"weight_block_size must be two positive integers, not {list(block)}")
-    return block
-
-
-def _with_scales(stored: Mapping[str, np.ndarray], block: tuple[int, ...]) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = dict(stored)
-    for name, values in stored.items():
-        if values.dtype != jnp.float8_e4m3fn:
-            continue
-        if name + _SCALE not in stored:
-            raise CheckpointError(f"{name} is FP8, but its scale {name + _SCALE} is missing")
-        scales = stored[name + _SCALE]
-        blocks = tuple(-(-size // step) for size, step in zip(values.shape, block, strict=False))
-        if values.ndim != 2 or scales.shape != blocks:
-            raise CheckpointError(
-                f"{name + _SCALE} has shape {scales.shape}, which is not one scale "
-                f"for each {block} block of a {values.shape} matrix"
-            )
-        tensors[name] = BlockScaled(values, scales, block)
-        del tensors[name + _SCALE]
-    return tensors

@@ -1,11 +1,13 @@
 """Moves weights between modules and named tensors.
 
 A weight's path is its attributes joined by dots, such as `layers.0.mlp.up_proj.weight`. A format
-says how it spells each path. Routed experts are one array here and one tensor each on disk.
+says how it spells each path. Routed experts are one array here. On disk they are one tensor each,
+or stacked with each gate above its up.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
-from specdec.checkpoints.tensors import Stacked, Tensor
+from specdec.checkpoints.tensors import Half, Stacked, Tensor
 from specdec.errors import CheckpointError
 from specdec.layers.moe import PerExpert
 
@@ -47,17 +49,16 @@ def fill[M: nnx.Module](
     """
     module = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
     weights = _weights(module)
-    names = {path: _names(spelling(path), weight) for path, weight in weights.items()}
+    stored = {path: _stored(spelling(path), weight, tensors) for path, weight in weights.items()}
     expected = {
-        name: (tuple(weight.shape[isinstance(weight, PerExpert) :]), weight.dtype)
+        name: (stored[path].shape, weight.dtype)
         for path, weight in weights.items()
-        for name in names[path]
+        for name in stored[path].names
     }
     check_tensors(tensors, expected, where)
 
     for path, weight in weights.items():
-        parts = [tensors[name] for name in names[path]]
-        tensor = Stacked(parts) if isinstance(weight, PerExpert) else parts[0]
+        tensor = stored[path].joined([tensors[name] for name in stored[path].names])
         sharding = None if place is None else place(path, tuple(weight.shape))
         weight.set_value(on_device(tensor, weight.dtype, sharding))
     return module
@@ -122,6 +123,27 @@ def _names(name: str, weight: nnx.Variable) -> list[str]:
         return [name]
     experts, _, matrix = name.rpartition(".")
     return [f"{experts}.{index}.{matrix}.weight" for index in range(weight.shape[0])]
+
+
+class _Stored(NamedTuple):
+    """The tensors that hold a weight, the shape of each, and how it is made of them."""
+
+    names: list[str]
+    shape: tuple[int, ...]
+    joined: Callable[[list[Tensor]], Tensor] = itemgetter(0)
+
+
+def _stored(name: str, weight: nnx.Variable, tensors: Mapping[str, Tensor]) -> _Stored:
+    if not isinstance(weight, PerExpert):
+        return _Stored([name], tuple(weight.shape))
+    (experts, _, matrix), (count, rows, columns) = name.rpartition("."), weight.shape
+    gate_up, down = f"{experts}.gate_up_proj", f"{experts}.down_proj"
+    if gate_up not in tensors and down not in tensors:
+        return _Stored(_names(name, weight), (rows, columns), Stacked)
+    if name == down:
+        return _Stored([down], (count, rows, columns))
+    is_up = matrix == "up_proj"
+    return _Stored([gate_up], (count, 2 * rows, columns), lambda parts: Half(parts[0], is_up))
 
 
 def listed(names: set[str], shown: int = 4) -> str:

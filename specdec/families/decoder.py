@@ -44,7 +44,8 @@ class DecoderConfig(TargetConfig):
         layer = llama_layer(self.hidden, rope, width or 3 * self.hidden)
         if isinstance(theirs, GQAConfig):
             sizes = {name: getattr(theirs, name) for name in ("heads", "kv_heads", "head_dim")}
-            layer = replace(layer, attention=GQAConfig(**sizes, rope=theirs.rope))
+            whole = replace(theirs.rope, fraction=1.0)
+            layer = replace(layer, attention=GQAConfig(**sizes, rope=whole))
         return replace(layer, norm_eps=last.norm_eps)
 
     @property
@@ -83,7 +84,10 @@ class Transformer(Target):
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderFamily(Family):
+    """`layers` reads them from a config, and `spell` gives the keys that it reads them from."""
+
     layers: Callable[[JsonConfig], Layers]
+    spell: Callable[[Layers], dict[str, Any]] = layer_keys.write
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "keys", layer_keys.KEYS.union(self.keys))
@@ -99,7 +103,7 @@ class DecoderFamily(Family):
     def write(self, config: DecoderConfig) -> dict[str, Any]:
         if not self.describes(config.layers):
             raise undescribed(config.layers, config.family)
-        return layer_keys.write(config.layers) | {"max_position_embeddings": config.max_length}
+        return self.spell(config.layers) | {"max_position_embeddings": config.max_length}
 
     def build(self, config: DecoderConfig, *, rngs: nnx.Rngs, dtype: DTypeLike) -> Transformer:
         return Transformer(config, rngs=rngs, dtype=dtype)
@@ -107,7 +111,7 @@ class DecoderFamily(Family):
     def describes(self, layers: Layers) -> bool:
         """Whether their keys, read as this family's, are exactly these layers."""
         try:
-            config = JsonConfig(layer_keys.write(layers)).over(self.defaults)
+            config = JsonConfig(self.spell(layers)).over(self.defaults)
             return _rounded(self.layers(config)) == _rounded(layers)
         except CheckpointError:
             return False

@@ -1,4 +1,4 @@
-"""DeepSeek-V3, R1 and Kimi K2: latent attention, and experts routed by sigmoids with a bias."""
+"""DeepSeek-V3, R1 and Kimi K2 to K2.6: latent attention, and experts routed by biased sigmoids."""
 
 from specdec.families.decoder import DecoderFamily
 from specdec.families.keys import mla, mlp
@@ -13,6 +13,7 @@ def layers(config: JsonConfig) -> Layers:
 FAMILY = DecoderFamily(
     architecture="DeepseekV3ForCausalLM",
     aliases=("kimi_k2",),
+    wrappers=("kimi_k25",),
     layers=layers,
     keys=mla.KEYS | mlp.ROUTED_KEYS,
     defaults={

@@ -22,6 +22,7 @@ class Family:
     Attributes:
         keys: Those that `read` uses or knows to be harmless. Any other is reported.
         aliases: Other values of `model_type` for the very same model.
+        wrappers: Those of the multimodal models that hold it as their `text_config`.
         defaults: Those of transformers' config class. Sizes have none: a config must state them.
         prefix: Comes before every tensor's name but the head's, unless a bare model was saved.
         embedding: The weight that a tied head is.
@@ -32,6 +33,7 @@ class Family:
     architecture: str
     keys: Collection[str]
     aliases: tuple[str, ...] = ()
+    wrappers: tuple[str, ...] = ()
     defaults: Mapping[str, Any] = field(default_factory=dict)
     prefix: str = "model."
     embedding: str = "embed_tokens.weight"

@@ -1,6 +1,7 @@
 """The families by `model_type`: every module of this package that has a `FAMILY`."""
 
 import importlib
+import json
 import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import Any
 
 from specdec.families.decoder import DecoderFamily, undescribed
 from specdec.families.family import Family
-from specdec.families.keys import layers as layer_keys
 from specdec.families.keys.json_config import JsonConfig
 from specdec.families.keys.layers import Layers
 from specdec.families.target import TargetConfig
@@ -21,12 +21,20 @@ FAMILIES: dict[str, Family] = {
 }
 DECODERS = {name: one for name, one in FAMILIES.items() if isinstance(one, DecoderFamily)}
 """Those whose layers a drafter can have too."""
+MODEL_TYPES = {
+    stated: name for name, one in FAMILIES.items() for stated in (name, *one.aliases, *one.wrappers)
+}
+"""The family of each `model_type` that loads."""
 
 
 def family_name(config: JsonConfig) -> str:
     stated = config.text("model_type")
-    aliased = (name for name, family in FAMILIES.items() if stated in family.aliases)
-    return next(aliased, None) or config.choice("model_type", *FAMILIES)
+    if stated not in MODEL_TYPES:
+        raise config.error(
+            f"model_type = {json.dumps(stated)} is not supported (only {', '.join(MODEL_TYPES)}); "
+            "any other model can be written as a Target, as docs/targets.md shows"
+        )
+    return MODEL_TYPES[stated]
 
 
 def read_target(config: JsonConfig, *, tied: bool, eos_ids: tuple[int, ...]) -> TargetConfig:
@@ -44,5 +52,5 @@ def write_layers(layers: Sequence[LayerConfig], *names: str) -> dict[str, Any]:
     """The keys of the first of these families that reads back as exactly these layers."""
     for name in names:
         if DECODERS[name].describes(tuple(layers)):
-            return {"model_type": name, **layer_keys.write(tuple(layers))}
+            return {"model_type": name, **DECODERS[name].spell(tuple(layers))}
     raise undescribed(tuple(layers), *names)

@@ -23,6 +23,8 @@ class RopeConfig:
     truncate: bool = True
     amplitude: float = 1.0
     """Multiplies the sine and cosine: YaRN's attention factor."""
+    fraction: float = 1.0
+    """The share of a head's channels that turn, from the first."""
 
 
 @dataclass(frozen=True, kw_only=True)

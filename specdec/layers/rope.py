@@ -37,7 +37,10 @@ def rotate(
     config: RopeConfig,
 ) -> Float[Array, "batch rows heads width"]:
     """Turns each pair of channels by its angle. Interleaved pairs come out as two halves."""
-    angles = positions[..., None, None] * frequencies(config, x.shape[-1])
+    width = int(x.shape[-1] * config.fraction)
+    x, kept = x[..., :width], x[..., width:]
+    angles = positions[..., None, None] * frequencies(config, width)
     cos, sin = config.amplitude * jnp.cos(angles), config.amplitude * jnp.sin(angles)
     a, b = (x[..., ::2], x[..., 1::2]) if config.interleaved else jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    turned = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    return jnp.concatenate([turned, kept], axis=-1) if kept.size else turned

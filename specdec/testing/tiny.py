@@ -39,6 +39,9 @@ _KEYS: dict[str, Any] = {
 _VARIED: dict[str, dict[str, Any]] = {
     "deepseek_v2": {"q_lora_rank": None},
     "deepseek_v3": {"n_group": 4, "topk_group": 2},
+    "glm4_moe": {"attention_bias": True, "use_qk_norm": True},
+    "mistral": {"sliding_window": 9},
+    "qwen3_moe": {"num_experts": 8, "mlp_only_layers": [0], "norm_topk_prob": True},
     "glm_moe_dsa": {"index_topk_freq": 2, "index_skip_topk_offset": 1},
 }
 _GQA = GQAConfig(heads=4, kv_heads=2, head_dim=12)
@@ -72,12 +75,14 @@ def tiny_target(
     seed: int = 0,
     dtype: DTypeLike = jnp.float32,
 ) -> Target:
-    """A random model of one of `FAMILIES`. Its first layer is dense, as in the real ones.
+    """A random model of one of `FAMILIES`, or of a `model_type` that loads as one of them.
+
+    Its first layer is dense, and a sliding window is 9 tokens long.
 
     >>> tiny_target("deepseek_v3", layers=3).config.depth
     3
     """
-    if family not in FAMILIES:
+    if family not in registry.MODEL_TYPES:
         raise SpecdecError(f"family must be one of {list(FAMILIES)}, got {family!r}")
     keys: dict[str, Any] = {
         "model_type": family,
@@ -86,7 +91,7 @@ def tiny_target(
     }
     keys |= {"max_position_embeddings": max_length, **_KEYS, **_VARIED.get(family, {})}
     config = registry.read_target(JsonConfig(keys), tied=False, eos_ids=eos_ids)
-    build = registry.FAMILIES[family].build
+    build = registry.FAMILIES[config.family].build
     return randomized(lambda rngs: build(config, rngs=rngs, dtype=dtype), seed)
 
 

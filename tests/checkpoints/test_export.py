@@ -13,6 +13,7 @@ from specdec.drafters.dflash import DFlash
 from specdec.drafters.eagle3 import Eagle3
 from specdec.engine.loading import BUNDLED_DRAFTER
 from specdec.errors import CheckpointError
+from specdec.families.registry import write_layers
 from specdec.families.target import FINAL
 from specdec.testing.tiny import randomized, tiny_drafter, tiny_target
 from specdec.train import Recipe
@@ -231,3 +232,8 @@ def test_a_type_too_narrow_for_the_weights_is_refused(tmp_path):
     drafter.norm.weight.set_value(np.full(32, 1e5, "f"))
     with pytest.raises(CheckpointError, match=r"norm\.weight has values too large for float16"):
         save_drafter(drafter, target, tmp_path, dtype="float16")
+
+
+def test_a_new_drafter_rotates_whole_heads_as_every_format_does():
+    assert loaded.target("glm4_moe").config.layers[0].attention.rope.fraction == 0.5
+    assert write_layers([loaded.target("glm4_moe").config.draft_layer], "llama")["head_dim"] == 12

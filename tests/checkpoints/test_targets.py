@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from specdec.checkpoints import has_mtp, load_target, save_target, tensors
+from specdec.checkpoints.quantized import BlockScaled
 from specdec.checkpoints.weights import named_tensors
 from tests.checkpoints.helpers import (
     ABSENT,
@@ -115,13 +116,13 @@ def test_a_sharded_weight_is_read_slice_by_slice(tmp_path, monkeypatch):
     split = jax.NamedSharding(
         jax.sharding.Mesh(np.array(jax.devices()[:4]), "tp"), jax.P(None, "tp")
     )
-    read, shapes = tensors.BlockScaled.__getitem__, []
+    read, shapes = BlockScaled.__getitem__, []
 
     def spy(self, index):
         shapes.append((values := read(self, index)).shape)
         return values
 
-    monkeypatch.setattr(tensors.BlockScaled, "__getitem__", spy)
+    monkeypatch.setattr(BlockScaled, "__getitem__", spy)
     model = load_target(
         folder, dtype="float32", place=lambda _, shape: split if shape[2:] else None
     )
@@ -204,7 +205,7 @@ def test_tied_tensors_may_be_stored_as_the_head_alone(tmp_path):
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
-        ("llama3", "model_type", "qwen3_moe"),
+        ("llama3", "model_type", "mamba"),
         ("llama3", "model_type", ABSENT),
         ("llama3", "hidden_act", "gelu"),
         ("llama3", "hidden_size", "32"),
@@ -223,6 +224,9 @@ def test_tied_tensors_may_be_stored_as_the_head_alone(tmp_path):
         ("deepseek_v3", "n_group", 3),
         ("deepseek_v3", "num_experts_per_tok", 5),
         ("deepseek_v2_greedy", "norm_topk_prob", True),
+        ("qwen3_moe", "num_experts_per_tok", 9),
+        ("glm4_moe", "partial_rotary_factor", 0.25),
+        ("glm4_moe", "partial_rotary_factor", 2),
     ],
 )
 def test_an_unsupported_option_is_named(name, key, value, tmp_path):
@@ -257,4 +261,6 @@ def test_a_saved_target_has_the_published_names_and_loads_again(name, tmp_path):
     assert_same_weights(again, model)
     mtp = f"model.layers.{len(model.layers)}."
     published = {key for key in Recording.load(name).shapes if not key.startswith(mtp)}
+    if name == "kimi_k25":  # which is saved as the text model alone
+        published = {key.partition(".")[2] for key in published if key.startswith("language_")}
     assert set(tensors.tensor_names(tmp_path)) == published

@@ -29,8 +29,12 @@ TARGETS = [
     "deepseek_v32",
     "glm_moe_dsa",
     "gpt2",
+    "mistral",
+    "qwen3_moe",
+    "glm4_moe",
+    "kimi_k25",
 ]
-MTP_TARGETS = ["deepseek_v3", "glm4_moe_lite", "deepseek_v32", "glm_moe_dsa"]
+MTP_TARGETS = ["deepseek_v3", "glm4_moe_lite", "deepseek_v32", "glm_moe_dsa", "glm4_moe"]
 DRAFTERS = [
     "eagle1",
     "eagle1_deep",

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from specdec.checkpoints import load_target
+from specdec.memory.kind import FOREVER
 from specdec.parallel.layout import Layout
 from tests.helpers import paged, slow_unless
 from tests.parity import loaded
@@ -22,10 +23,16 @@ def test_logits_without_a_cache(name):
     np.testing.assert_allclose(logits[0], arrays["logits"], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", slow_unless(["llama3", "deepseek_v3"], TARGETS))
+PAGED = [name for name in TARGETS if name not in ("kimi_k25", "glm4_moe", "qwen3_moe")]
+"""Those left out attend as another does, or are paged beside their MTP layer."""
+
+
+@pytest.mark.parametrize("name", slow_unless(["llama3", "deepseek_v3"], PAGED))
 def test_logits_through_the_paged_cache(name):
     arrays, model, width = Recording.load(name).arrays, loaded.target(name), 7
     cache = paged(model.memories, [[7, 2, 9, 0, 4]], Layout(page_size=8))
+    tables = {memory.retention: cache.page_tables[FOREVER] for memory in model.memories}
+    cache = cache.replace(page_tables=tables)
 
     @jax.jit
     def run(model, cache, tokens, start, count):

@@ -15,7 +15,13 @@ KEYS = {
 }
 
 
-def read(config: JsonConfig, *, qk_norm: bool = False, qkv_bias: bool = False) -> list[GQAConfig]:
+def read(
+    config: JsonConfig,
+    *,
+    qk_norm: bool = False,
+    qkv_bias: bool = False,
+    rope_fraction: float | None = None,
+) -> list[GQAConfig]:
     """Each layer's. `qkv_bias` puts biases on q, k and v alone, whatever `attention_bias` says."""
     config.choice("rope_interleaved", False)
     config.choice("is_neox_style", True)
@@ -26,12 +32,18 @@ def read(config: JsonConfig, *, qk_norm: bool = False, qkv_bias: bool = False) -
         raise config.error(f"num_key_value_heads {kv_heads} does not divide the {heads} heads")
     if head_dim % 2:
         raise config.error(f"head_dim must be even for RoPE, not {head_dim}")
+    rotation = rope.read(config, fraction=rope_fraction)[0]
+    if int(head_dim * rotation.fraction) not in range(2, head_dim + 1, 2):
+        raise config.error(
+            f"partial_rotary_factor {rotation.fraction} of head_dim {head_dim} is not a whole "
+            "number of its pairs"
+        )
     bias = config.flag("attention_bias") and not qkv_bias
     full = GQAConfig(
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        rope=rope.read(config)[0],
+        rope=rotation,
         qkv_bias=bias or qkv_bias,
         out_bias=bias,
         qk_norm=qk_norm,

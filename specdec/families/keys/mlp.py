@@ -16,7 +16,7 @@ ROUTED_KEYS = {
 
 
 def read_dense(config: JsonConfig) -> list[MLPConfig]:
-    return [_read_mlp(config)] * config.size("num_hidden_layers")
+    return [read_mlp(config)] * config.size("num_hidden_layers")
 
 
 def read_routed(config: JsonConfig, router: Scoring) -> list[MLPConfig | MoEConfig]:
@@ -26,10 +26,10 @@ def read_routed(config: JsonConfig, router: Scoring) -> list[MLPConfig | MoEConf
         dense = [kind == "dense" for kind in kinds]
     else:
         dense = [index < config.count("first_k_dense_replace", 0) for index in range(count)]
-    return [_read_mlp(config) if is_dense else _read_moe(config, router) for is_dense in dense]
+    return [read_mlp(config) if is_dense else _read_moe(config, router) for is_dense in dense]
 
 
-def _read_mlp(config: JsonConfig) -> MLPConfig:
+def read_mlp(config: JsonConfig) -> MLPConfig:
     return MLPConfig(width=config.size("intermediate_size"), bias=config.flag("mlp_bias"))
 
 

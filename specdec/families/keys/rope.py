@@ -19,14 +19,25 @@ _KEYS_OF = {
 }
 
 
-def read(config: JsonConfig, *, interleaved: bool = False) -> tuple[RopeConfig, float]:
-    """The rotation, and the correction that MLA applies to its softmax scale."""
+def read(
+    config: JsonConfig, *, interleaved: bool = False, fraction: float | None = None
+) -> tuple[RopeConfig, float]:
+    """The rotation, and the correction that MLA applies to its softmax scale.
+
+    Args:
+        fraction: The default of `partial_rotary_factor`, in a family that has that setting.
+    """
     rope = _merged(config)
     if "factor" in rope and "rope_type" not in rope:
         raise rope.error("RoPE has a scaling factor but no rope_type")
     kind = rope.choice("rope_type", *_KEYS_OF)
-    rope.choice("partial_rotary_factor", 1.0)
-    plain = RopeConfig(theta=rope.number("rope_theta", 10_000.0), interleaved=interleaved)
+    if fraction is None:
+        rope.choice("partial_rotary_factor", fraction := 1.0)
+    plain = RopeConfig(
+        theta=rope.number("rope_theta", 10_000.0),
+        interleaved=interleaved,
+        fraction=rope.number("partial_rotary_factor", fraction),
+    )
     if plain.theta <= 1:
         raise rope.error(f"rope_theta must be above 1, not {plain.theta}")
     # Those of any kind may be left over from a scaling that was switched off.

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.modeling_layers import MtpLayer
 
 from tests.parity.record import common
@@ -51,6 +51,23 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+KIMI_K2 = MLA | {
+    "model_type": "kimi_k2",
+    "num_hidden_layers": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.827,
+    "num_nextn_predict_layers": 0,
+    "rope_theta": 5e4,
+    "rope_scaling": YARN
+    | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_attention_heads": 1,
+    "num_hidden_layers": 1,
+}
 
 # Configs are spelled as on the Hub, and leave out what the family has a default for.
 CASES = {
@@ -93,11 +110,29 @@ CASES = {
     | {"index_topk_freq": 2, "index_skip_topk_offset": 2},  # full, full, shared, full, shared
     "gpt2": {"model_type": "gpt2", "vocab_size": common.VOCAB, "bos_token_id": 1, "eos_token_id": 2}
     | {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 128, "layer_norm_epsilon": 1e-3},
+    "mistral": GQA | {"model_type": "mistral", "head_dim": 12, "sliding_window": 7},
+    "qwen3_moe": GQA
+    | {"model_type": "qwen3_moe", "num_hidden_layers": 4, "head_dim": 12}
+    | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
+    | {"norm_topk_prob": True, "decoder_sparse_step": 2, "mlp_only_layers": [3]}  # layer 1 routes
+    | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 4},
+    "glm4_moe": GQA
+    | GROUPS
+    | MTP
+    | {"model_type": "glm4_moe", "num_hidden_layers": 2, "head_dim": 12, "rope_theta": 100.0}
+    | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5}
+    | {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12},
+    "kimi_k25": {"model_type": "kimi_k25", "tie_word_embeddings": False}
+    | {"text_config": KIMI_K2, "vision_config": VISION, "projection_hidden_size": 8},
 }
 
 
+def auto_class(config):
+    return AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+
+
 def build(config):
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
+    return auto_class(config).from_config(AutoConfig.for_model(**copy.deepcopy(config)))
 
 
 def with_mtp_block(config):
@@ -150,11 +185,13 @@ def mtp_drafter(recording, target):
 @torch.no_grad()
 def record(name, config):
     saved_config, shapes = common.saved_form(build(config))
+    # Kimi's published names, which transformers reads but does not write.
+    shapes = {key.replace("model.blocks.", "model.layers."): x for key, x in shapes.items()}
     if config.get("num_nextn_predict_layers"):
         shapes |= mtp_shapes(config)
     facts = {"library": common.library("transformers"), "saved_config": saved_config}
     recording = Recording(name, config, shapes, facts)
-    model = common.load(recording, attn_implementation="eager")
+    model = common.load(recording, auto_class(config), attn_implementation="eager")
 
     chosen = {}
     for i, layer in enumerate(getattr(model.base_model, "layers", ())):
