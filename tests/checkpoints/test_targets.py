@@ -259,7 +259,7 @@ def test_a_saved_target_has_the_published_names_and_loads_again(name, tmp_path):
     again = load_target(save_target(model, tmp_path), dtype="float32")
     assert again.config == model.config
     assert_same_weights(again, model)
-    mtp = f"model.layers.{len(model.layers)}."
+    mtp = f"model.layers.{model.config.depth}."
     published = {key for key in Recording.load(name).shapes if not key.startswith(mtp)}
     if name == "kimi_k25":  # which is saved as the text model alone
         published = {key.partition(".")[2] for key in published if key.startswith("language_")}
