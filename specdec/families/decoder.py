@@ -19,6 +19,7 @@ from specdec.families.keys.layers import Layers
 from specdec.families.target import Hidden, Target, TargetConfig, llama_layer
 from specdec.layers.config import GQAConfig, LayerConfig, MLPConfig, RopeConfig
 from specdec.layers.decoder import DecoderLayer, cache_spec, run_layers
+from specdec.layers.gqa import window
 from specdec.layers.linear import Embedding, Linear
 from specdec.layers.norms import RMSNorm
 from specdec.memory.kind import Caches
@@ -69,7 +70,9 @@ class Transformer(Target):
         self.layers = nnx.List(DecoderLayer(c, rngs=rngs, dtype=dtype) for c in config.layers)
         self.norm = RMSNorm(hidden, config.layers[-1].norm_eps, dtype=dtype)
         self.lm_head = None if config.tied else Linear(hidden, vocab, rngs=rngs, dtype=dtype)
-        super().__init__(config, cache_spec(self.layers))
+        pairs = zip(config.layers, cache_spec(self.layers), strict=True)
+        kept = [window(layer.attention, config.max_length) or whole for layer, whole in pairs]
+        super().__init__(config, kept)
 
     @property
     def head(self) -> Float[Array, "vocab hidden"]:

@@ -6,12 +6,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specdec.layers.config import GQAConfig
+from specdec.layers.config import GQAConfig, MLAConfig
 from specdec.layers.linear import Linear, project_each
 from specdec.layers.norms import RMSNorm
 from specdec.layers.rope import rotate
 from specdec.memory.kind import LayerCache
-from specdec.memory.tokens import Entry
+from specdec.memory.tokens import Entry, Window
 from specdec.memory.view import Entries, View
 
 
@@ -63,3 +63,13 @@ class GQA(nnx.Module):
     def _rotated(self, x: Array, norm: RMSNorm | None, positions: Array) -> Array:
         heads = x.reshape(*x.shape[:2], -1, self.config.head_dim)
         return rotate(heads if norm is None else norm(heads), positions, self.config.rope)
+
+
+def window(config: GQAConfig | MLAConfig, max_length: int) -> Window | None:
+    """What a target's layer keeps in place of every token, if its window can fall short of them.
+
+    A drafter's few layers keep them all, so that they share the target's pages and prefix hits.
+    """
+    if isinstance(config, GQAConfig) and config.window and config.window < max_length:
+        return Window(config.window, heads=config.kv_heads, width=config.head_dim)
+    return None
