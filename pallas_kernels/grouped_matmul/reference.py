@@ -27,5 +27,7 @@ def grouped_matmul(rows: Array, matrices: Matrix, group_sizes: Array) -> Array:
         product = einsum("ri,oi->ro", block, matrix)
         return jax.lax.dynamic_update_slice_in_dim(out, product, start, axis=0)
 
-    out = jnp.zeros_like(rows, shape=(count + tile, matrices.shape[1]))  # varies over ranks as they do
+    out = jnp.zeros_like(
+        rows, shape=(count + tile, matrices.shape[1])
+    )  # varies over ranks as they do
     return jax.lax.fori_loop(0, tile_ends[-1], multiply, out)[:count]

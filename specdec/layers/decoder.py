@@ -44,8 +44,15 @@ class DecoderLayer(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch rows hidden"], view: View, cache: LayerCache
     ) -> tuple[Float[Array, "batch rows hidden"], LayerCache]:
-        attended, cache = self.self_attn(self.normed(x), view, cache)
-        return self.feed_forward(x + attended, view), cache
+        if isinstance(self.self_attn, GQA):
+            ahead = [self.mlp.gate_proj, self.mlp.up_proj] if isinstance(self.mlp, MLP) else []
+            x, cache = self.self_attn(
+                x, view, cache, norm=self.input_layernorm, residual=x, ahead=ahead
+            )
+        else:
+            attended, cache = self.self_attn(self.normed(x), view, cache)
+            x += attended
+        return self.feed_forward(x, view), cache
 
     @property
     def has_indexer(self) -> bool:
@@ -60,6 +67,8 @@ class DecoderLayer(nnx.Module):
         return x if self.input_layernorm is None else self.input_layernorm(x)
 
     def feed_forward(self, x: Array, view: View) -> Array:
+        if isinstance(self.mlp, MLP):
+            return self.mlp(x, view.layout, norm=self.post_attention_layernorm, residual=x)
         return x + self.mlp(self.post_attention_layernorm(x), view.layout)
 
 

@@ -1,5 +1,6 @@
 """Grouped-query attention."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from flax import nnx
@@ -7,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specdec.layers.config import GQAConfig, MLAConfig
-from specdec.layers.linear import Linear, project_each
+from specdec.layers.linear import Linear, project_each, project_onto
 from specdec.layers.norms import RMSNorm
 from specdec.layers.rope import rotate
 from specdec.memory.kind import LayerCache
@@ -48,13 +49,23 @@ class GQA(nnx.Module):
         return self._entries(self.k_proj(x), self.v_proj(x), positions)
 
     def __call__(
-        self, x: Float[Array, "batch rows inputs"], view: View, cache: LayerCache
+        self,
+        x: Float[Array, "batch rows inputs"],
+        view: View,
+        cache: LayerCache,
+        *,
+        norm: RMSNorm | None = None,
+        residual: Array | None = None,
+        ahead: Sequence[Linear] = (),
     ) -> tuple[Float[Array, "batch rows outputs"], LayerCache]:
-        q, keys, values = project_each(x, view.layout, self.q_proj, self.k_proj, self.v_proj)
+        """A `norm` of the input and a `residual` for the output run inside the kernels."""
+        inputs = self.q_proj, self.k_proj, self.v_proj
+        q, keys, values = project_each(x, view.layout, *inputs, norm=norm, ahead=[self.o_proj])
         cache = view.write(cache, self._entries(keys, values, view.positions))
         q = self._rotated(q, self.q_norm, view.positions)
         out = view.gqa(q, cache, self.config.head_dim**-0.5, self.config.window)
-        return project_each(out.reshape(*x.shape[:2], -1), view.layout, self.o_proj)[0], cache
+        out = out.reshape(*x.shape[:2], -1)
+        return project_onto(residual, out, view.layout, self.o_proj, ahead), cache
 
     def _entries(self, keys: Array, values: Array, positions: Array) -> Entries:
         keys = self._rotated(keys, self.k_norm, positions)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import thin_matmul, thin_matmul_implementation
 from pallas_kernels.backends import target_device
 from pallas_kernels.products import einsum
+from specdec.layers.norms import LayerNorm, RMSNorm
 from specdec.parallel.layout import Layout
 
 _FEW_ROWS = 48
@@ -55,31 +56,82 @@ class Linear(nnx.Module):
         return y if self.bias is None else y + self.bias[...]
 
 
-def project_each(x: Float[Array, "... inputs"], layout: Layout, *linears: Linear) -> list[Array]:
-    """`linear(x)` for each, in one launch where a kernel can."""
-    joined = _by_kernel(x, layout, linears, gated=False)
+def project_each(
+    x: Float[Array, "... inputs"],
+    layout: Layout,
+    *linears: Linear,
+    norm: RMSNorm | None = None,
+    ahead: Sequence[Linear] = (),
+) -> list[Array]:
+    """`linear(norm(x))` for each, in one launch where a kernel can.
+
+    Here and below, `ahead` are the layers that run next, whose weights that kernel starts to fetch.
+    """
+    joined = _by_kernel(x, layout, linears, ahead, norm=norm)
     if joined is None:
+        x = x if norm is None else norm(x)
         return [linear(x) for linear in linears]
     ends = itertools.accumulate(linear.weight.shape[0] for linear in linears[:-1])
     parts = zip(linears, jnp.split(joined, list(ends), axis=-1), strict=True)
     return [linear.biased(part) for linear, part in parts]
 
 
-def swiglu(x: Float[Array, "... inputs"], layout: Layout, gate: Linear, up: Linear) -> Array:
-    out = _by_kernel(x, layout, (gate, up), gated=True) if gate.bias is None else None
-    return jax.nn.silu(gate(x)) * up(x) if out is None else out
+def project_onto(
+    residual: Array | None, x: Array, layout: Layout, linear: Linear, ahead: Sequence[Linear] = ()
+) -> Array:
+    """`residual + linear(x)`."""
+    out = _by_kernel(x, layout, [linear], ahead, residual=residual)
+    if out is not None:
+        return linear.biased(out)
+    return linear(x) if residual is None else residual + linear(x)
 
 
-def _by_kernel(x: Array, layout: Layout, linears: Sequence[Linear], gated: bool) -> Array | None:
+def swiglu(
+    x: Float[Array, "... inputs"],
+    layout: Layout,
+    gate: Linear,
+    up: Linear,
+    norm: RMSNorm | None = None,
+    ahead: Sequence[Linear] = (),
+) -> Array:
+    out = (
+        None
+        if gate.bias is not None
+        else _by_kernel(x, layout, (gate, up), ahead, norm=norm, gated=True)
+    )
+    if out is not None:
+        return out
+    x = x if norm is None else norm(x)
+    return jax.nn.silu(gate(x)) * up(x)
+
+
+def _by_kernel(
+    x: Array,
+    layout: Layout,
+    linears: Sequence[Linear],
+    ahead: Sequence[Linear],
+    *,
+    norm: RMSNorm | None = None,
+    gated: bool = False,
+    residual: Array | None = None,
+) -> Array | None:
     """None if no kernel fits. XLA does best with each product apart, in the shape of `x`."""
     matrices = [linear.weight[...] for linear in linears]
     rows = jax.ShapeDtypeStruct((math.prod(x.shape[:-1]), x.shape[-1]), matrices[0].dtype)
-    if (
-        thin_matmul_implementation(rows, matrices, implementation=layout.other_kernels).name
-        == "xla"
-    ):
+    choice = thin_matmul_implementation(rows, matrices, implementation=layout.other_kernels)
+    if choice.name == "xla":
         return None
-    out = thin_matmul(x.astype(rows.dtype).reshape(rows.shape), matrices, gated=gated)
+    if isinstance(norm, LayerNorm):
+        x, norm = norm(x), None
+    out = thin_matmul(
+        x.astype(rows.dtype).reshape(rows.shape),
+        matrices,
+        norm=None if norm is None else (norm.weight[...], norm.eps),
+        gated=gated,
+        residual=None if residual is None else residual.reshape(rows.shape[0], -1),
+        ahead=[linear.weight[...] for linear in ahead],
+        dtype=None if residual is None else residual.dtype,
+    )
     return out.reshape(*x.shape[:-1], -1)
 
 

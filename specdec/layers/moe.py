@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels import grouped_matmul
 from specdec.layers.config import MLPConfig, MoEConfig
-from specdec.layers.linear import Linear, project, project_each, random_matrix, swiglu
+from specdec.layers.linear import Linear, project, project_onto, random_matrix, swiglu
+from specdec.layers.norms import RMSNorm
 from specdec.parallel.layout import Layout
 
 
@@ -22,9 +23,17 @@ class MLP(nnx.Module):
         self.up_proj = linear(hidden, config.width)
         self.down_proj = linear(config.width, hidden)
 
-    def __call__(self, x: Float[Array, "... hidden"], layout: Layout) -> Float[Array, "... hidden"]:
-        wide = swiglu(x, layout, self.gate_proj, self.up_proj)
-        return project_each(wide, layout, self.down_proj)[0]
+    def __call__(
+        self,
+        x: Float[Array, "... hidden"],
+        layout: Layout,
+        *,
+        norm: RMSNorm | None = None,
+        residual: Array | None = None,
+    ) -> Float[Array, "... hidden"]:
+        """A `norm` of the input and a `residual` for the output run inside the kernels."""
+        wide = swiglu(x, layout, self.gate_proj, self.up_proj, norm, ahead=[self.down_proj])
+        return project_onto(residual, wide, layout, self.down_proj)
 
 
 class Router(nnx.Module):
