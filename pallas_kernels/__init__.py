@@ -1,6 +1,7 @@
 """Attention and matmuls for JAX: XLA references everywhere, Pallas kernels where they fit."""
 
 from pallas_kernels.backends import Choice, Implementation, record_choices
+from pallas_kernels.expanded_mla.api import expanded_mla, expanded_mla_implementation
 from pallas_kernels.gqa.api import gqa_implementation, paged_gqa
 from pallas_kernels.grouped_matmul.api import grouped_matmul
 from pallas_kernels.index_scores.api import index_scores_implementation, paged_index_scores
@@ -16,6 +17,8 @@ __all__ = [
     "Choice",
     "Implementation",
     "QuantizedMatrix",
+    "expanded_mla",
+    "expanded_mla_implementation",
     "gqa_implementation",
     "grouped_matmul",
     "index_scores_implementation",

@@ -48,12 +48,12 @@ def relative_error(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("mesh", [False, True], ids=["plain", "shard_map"])
-def test_a_deepseek_shaped_model_with_mtp_runs_through_the_mla_kernel(mesh):
-    dense = LayerConfig(hidden=512, attention=MLA, mlp=MLPConfig(width=512))
+@pytest.mark.parametrize(("kind", "mesh"), [("mla", False), ("mla", True), ("gqa", False)])
+def test_a_model_with_experts_and_mtp_runs_through_the_kernels(kind, mesh):
+    dense = LayerConfig(hidden=512, attention=ATTENTIONS[kind], mlp=MLPConfig(width=512))
     # Every expert is chosen, or rounding would now and then route a token otherwise.
     experts = MoEConfig(width=128, experts=4, experts_per_token=4, shared_experts=1)
-    routed = LayerConfig(hidden=512, attention=MLA, mlp=experts)
+    routed = LayerConfig(hidden=512, attention=ATTENTIONS[kind], mlp=experts)
     config = DecoderConfig(
         family="deepseek_v3", vocab_size=16, layers=(dense, routed), max_length=512
     )
@@ -62,7 +62,7 @@ def test_a_deepseek_shaped_model_with_mtp_runs_through_the_mla_kernel(mesh):
     mtp = randomized(lambda rngs: MTP(head, rngs=rngs, dtype=jnp.bfloat16))
 
     engine = engine_for(target, mtp, mesh=make_mesh() if mesh else None, greedy_only=False, **SIZES)
-    assert "mla: mosaic_gpu" in engine.report()
+    assert f"{kind}: mosaic_gpu" in engine.report()
     assert "xla" not in engine.report()
     results = engine.generate(prompts_of(130, 135, 150, vocab=16), max_new_tokens=40)
     assert any(one.accepted for result in results for one in result.trace)
