@@ -53,7 +53,7 @@ def load_target(
     model = read_target_config(found.folder)
     folder = found.fetch_weights()
     config, family = read_config(folder), FAMILIES[model.family]
-    tensors = _own_tensors(folder, config, family, model.depth)
+    tensors = _own_tensors(folder, config, model)
     spelling = _spelling(family, tensors)
     flagged = config.over(family.defaults).flag("tie_word_embeddings")
     head = tensors.get(spelling(HEAD))
@@ -101,7 +101,7 @@ def save_target(target: Target, folder: Source, *, mtp: MTP | None = None) -> Pa
             "so it has no checkpoint format"
         )
     family = FAMILIES[model.family]
-    tensors = named_tensors(target, spelling=_spelling(family, [family.prefix]))
+    tensors = named_tensors(target, None, _spelling(family, [family.prefix]), family.stacks_experts)
     config = family.write(model) | {
         "model_type": model.family,
         "architectures": [family.architecture],
@@ -119,11 +119,12 @@ def save_target(target: Target, folder: Source, *, mtp: MTP | None = None) -> Pa
     return write_folder(folder, config, tensors)
 
 
-def _own_tensors(folder: Path, config: JsonConfig, family: Family, depth: int) -> dict[str, Tensor]:
+def _own_tensors(folder: Path, config: JsonConfig, model: TargetConfig) -> dict[str, Tensor]:
     """Without those that take no part in the model, which transformers skips too."""
+    family, depth = FAMILIES[model.family], model.depth
     mtp = range(depth, depth + mtp_format.layer_count(config))
     prefixes = "|".join(map(re.escape, [*multimodal.PREFIXES, family.prefix]))
-    unused = f"{family.derived}|{multimodal.OTHER_MEDIA}" if family.wrappers else family.derived
+    unused = family.unused(model) + f"|{multimodal.OTHER_MEDIA}" * bool(family.wrappers)
 
     def layer(name: str) -> int:
         number = re.match(rf"(?:{prefixes})?(?:layers|blocks|h)\.(\d+)\.", name)

@@ -81,15 +81,24 @@ def check_tensors(
 
 
 def named_tensors(
-    module: nnx.Module, dtype: DTypeLike | None = None, spelling: Spelling = str
+    module: nnx.Module,
+    dtype: DTypeLike | None = None,
+    spelling: Spelling = str,
+    stacked: bool = False,
 ) -> dict[str, np.ndarray]:
     """The reverse of `fill`. With weights on several hosts, every process must call it."""
     tensors: dict[str, np.ndarray] = {}
     for path, weight in _weights(module).items():
         is_router = ".mlp.gate." in path  # rounding it would change which experts run
         value = rounded(path, on_host(weight.get_value()), None if is_router else dtype)
-        parts = value if isinstance(weight, PerExpert) else [value]
-        tensors |= dict(zip(_names(spelling(path), weight), parts, strict=True))
+        if stacked:
+            tensors[spelling(path)] = value
+        else:
+            parts = value if isinstance(weight, PerExpert) else [value]
+            tensors |= dict(zip(_names(spelling(path), weight), parts, strict=True))
+    for experts in [x.removesuffix("gate_proj") for x in tensors if x.endswith(".gate_proj")]:
+        halves = [tensors.pop(f"{experts}{half}_proj") for half in ("gate", "up")]
+        tensors[f"{experts}gate_up_proj"] = np.concatenate(halves, axis=1)
     return tensors
 
 

@@ -28,6 +28,7 @@ class Family:
         embedding: The weight that a tied head is.
         derived: Matches the tensors that old checkpoints store though the config determines them.
         transposed: Matches the matrices that are stored as `[in, out]`.
+        stacks_experts: Whether transformers reads its routed experts only if they are stacked.
     """
 
     architecture: str
@@ -39,6 +40,7 @@ class Family:
     embedding: str = "embed_tokens.weight"
     derived: str = r".*rotary_emb\.inv_freq"
     transposed: str = "$^"
+    stacks_experts: bool = False
 
     def read(self, config: JsonConfig, **known: Any) -> TargetConfig:
         """`config` has the defaults. `known` are `family`, `vocab_size`, `eos_ids` and `tied`."""
@@ -50,3 +52,7 @@ class Family:
 
     def build(self, config: Any, *, rngs: nnx.Rngs, dtype: DTypeLike) -> Target:
         raise NotImplementedError
+
+    def unused(self, config: Any) -> str:
+        """Matches the tensors that a checkpoint of this model may hold for nothing."""
+        return self.derived

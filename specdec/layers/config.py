@@ -11,7 +11,7 @@ from typing import Literal
 @dataclass(frozen=True, kw_only=True)
 class RopeConfig:
     theta: float = 10_000.0
-    kind: Literal["default", "llama3", "yarn"] = "default"
+    kind: Literal["default", "llama3", "yarn", "proportional"] = "default"
     interleaved: bool = False
     """Rotate adjacent pairs, not the two halves."""
     factor: float = 1.0
@@ -24,7 +24,8 @@ class RopeConfig:
     amplitude: float = 1.0
     """Multiplies the sine and cosine: YaRN's attention factor."""
     fraction: float = 1.0
-    """The share of a head's channels that turn, from the first."""
+    """The share of a head's channels that turn: the first ones, or if proportional, the fastest
+    pairs of a rotation over the whole head."""
 
 
 @dataclass(frozen=True, kw_only=True)

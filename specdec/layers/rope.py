@@ -13,6 +13,8 @@ def frequencies(config: RopeConfig, width: int) -> Float[np.ndarray, "pairs"]:
     base = config.theta ** (-2 * pair / width)
     if config.kind == "default":
         return base.astype(np.float32)
+    if config.kind == "proportional":
+        return np.where(pair < config.fraction * width // 2, base, 0).astype(np.float32)
 
     # Both schemes slow the long waves by `factor` and keep the short; they differ in the ramp.
     if config.kind == "llama3":
@@ -37,7 +39,7 @@ def rotate(
     config: RopeConfig,
 ) -> Float[Array, "batch rows heads width"]:
     """Turns each pair of channels by its angle. Interleaved pairs come out as two halves."""
-    width = int(x.shape[-1] * config.fraction)
+    width = int(x.shape[-1] * (1 if config.kind == "proportional" else config.fraction))
     x, kept = x[..., :width], x[..., width:]
     angles = positions[..., None, None] * frequencies(config, width)
     cos, sin = config.amplitude * jnp.cos(angles), config.amplitude * jnp.sin(angles)

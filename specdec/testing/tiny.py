@@ -39,7 +39,14 @@ _KEYS: dict[str, Any] = {
 _VARIED: dict[str, dict[str, Any]] = {
     "deepseek_v2": {"q_lora_rank": None},
     "deepseek_v3": {"n_group": 4, "topk_group": 2},
+    "gemma4_text": {
+        **{"sliding_window": 9, "global_head_dim": 16, "final_logit_softcapping": 5.0},
+        **{"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        **{"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2},
+        **{"hidden_size_per_layer_input": 6},
+    },
     "glm4_moe": {"attention_bias": True, "use_qk_norm": True},
+    **{kimi: {"n_group": 1} for kimi in ("kimi_k2", "kimi_k25")},
     "mistral": {"sliding_window": 9},
     "qwen3_moe": {"num_experts": 8, "mlp_only_layers": [0], "norm_topk_prob": True},
     "glm_moe_dsa": {"index_topk_freq": 2, "index_skip_topk_offset": 1},
@@ -77,19 +84,20 @@ def tiny_target(
 ) -> Target:
     """A random model of one of `FAMILIES`, or of a `model_type` that loads as one of them.
 
-    Its first layer is dense, and a sliding window is 9 tokens long.
+    Its first layer is dense, unless it is Gemma, and a sliding window is 9 tokens long.
 
     >>> tiny_target("deepseek_v3", layers=3).config.depth
     3
     """
     if family not in registry.MODEL_TYPES:
         raise SpecdecError(f"family must be one of {list(FAMILIES)}, got {family!r}")
+    varied = _VARIED.get(family, _VARIED.get(registry.MODEL_TYPES[family], {}))
     keys: dict[str, Any] = {
         "model_type": family,
         "vocab_size": vocab_size,
         "num_hidden_layers": layers,
     }
-    keys |= {"max_position_embeddings": max_length, **_KEYS, **_VARIED.get(family, {})}
+    keys |= {"max_position_embeddings": max_length, **_KEYS, **varied}
     config = registry.read_target(JsonConfig(keys), tied=False, eos_ids=eos_ids)
     build = registry.FAMILIES[config.family].build
     return randomized(lambda rngs: build(config, rngs=rngs, dtype=dtype), seed)

@@ -78,7 +78,7 @@ def test_any_other_type_is_refused_by_name_before_its_weights_are_read(stated, t
         load_target(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen3_moe", "glm4_moe", "kimi_k25"])
+@pytest.mark.parametrize("name", ["mistral", "qwen3_moe", "glm4_moe", "kimi_k25", "gemma4"])
 def test_a_missing_extra_or_misshapen_tensor_is_named_as_it_is_stored(name, tmp_path):
     stored = max(key for key in Recording.load(name).shapes if ".layers.1.mlp." in key)
     for key, value in [

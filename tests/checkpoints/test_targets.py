@@ -261,6 +261,6 @@ def test_a_saved_target_has_the_published_names_and_loads_again(name, tmp_path):
     assert_same_weights(again, model)
     mtp = f"model.layers.{model.config.depth}."
     published = {key for key in Recording.load(name).shapes if not key.startswith(mtp)}
-    if name == "kimi_k25":  # which is saved as the text model alone
-        published = {key.partition(".")[2] for key in published if key.startswith("language_")}
+    if "text_config" in Recording.load(name).config:  # its text model is saved alone
+        published = {key.replace("language_model.", "") for key in published if "language_" in key}
     assert set(tensors.tensor_names(tmp_path)) == published

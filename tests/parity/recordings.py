@@ -33,6 +33,8 @@ TARGETS = [
     "qwen3_moe",
     "glm4_moe",
     "kimi_k25",
+    "gemma4",
+    "gemma4_unified",
 ]
 MTP_TARGETS = ["deepseek_v3", "glm4_moe_lite", "deepseek_v32", "glm_moe_dsa", "glm4_moe"]
 DRAFTERS = [

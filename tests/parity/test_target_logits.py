@@ -23,8 +23,9 @@ def test_logits_without_a_cache(name):
     np.testing.assert_allclose(logits[0], arrays["logits"], rtol=0, atol=1e-4)
 
 
-PAGED = [name for name in TARGETS if name not in ("kimi_k25", "glm4_moe", "qwen3_moe")]
-"""Those left out attend as another does, or are paged beside their MTP layer."""
+COVERED = {"kimi_k25", "glm4_moe", "qwen3_moe", "mistral", "gemma4_unified"}
+"""These attend as another does, or are paged beside a drafter elsewhere."""
+PAGED = [name for name in TARGETS if name not in COVERED]
 
 
 @pytest.mark.parametrize("name", slow_unless(["llama3", "deepseek_v3"], PAGED))

@@ -43,10 +43,11 @@ def entries(state):
     return [[view.read(pool) for pool in c.layers] for view, c in zip(views, caches, strict=True)]
 
 
-# Those left out are decoded beside their drafters, in tests/parity and tests/families.
-@pytest.mark.parametrize(
-    "family", slow_unless(["qwen2"], sorted({*FAMILIES} - {"glm4_moe", "mistral"}))
-)
+COVERED = {"glm4_moe", "mistral", "qwen3_moe", "gemma4_text"}
+"""These, or the layers that they are made of, are paged in tests/parity and tests/families."""
+
+
+@pytest.mark.parametrize("family", slow_unless(["qwen2"], sorted({*FAMILIES} - COVERED)))
 def test_plain_decoding_equals_decoding_with_no_cache(family):
     target, prompts = tiny_target(family), prompts_of(1, 21)
     results = engine_for(target, None).generate(prompts, max_new_tokens=12)

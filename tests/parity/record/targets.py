@@ -68,6 +68,28 @@ VISION = {
     "num_attention_heads": 1,
     "num_hidden_layers": 1,
 }
+GEMMA = GQA | {
+    "num_hidden_layers": 2,
+    "head_dim": 12,
+    "global_head_dim": 16,
+    "num_global_key_value_heads": 1,  # which counts only with attention_k_eq_v
+    "sliding_window": 7,
+    "final_logit_softcapping": 4.0,
+}
+SHARING = {
+    "num_hidden_layers": 5,
+    "layer_types": [
+        f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")
+    ],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 6,
+    "vocab_size_per_layer_input": common.VOCAB,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 12,
+}
 
 # Configs are spelled as on the Hub, and leave out what the family has a default for.
 CASES = {
@@ -124,6 +146,10 @@ CASES = {
     | {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12},
     "kimi_k25": {"model_type": "kimi_k25", "tie_word_embeddings": False}
     | {"text_config": KIMI_K2, "vision_config": VISION, "projection_hidden_size": 8},
+    "gemma4": {"model_type": "gemma4"}
+    | {"text_config": GEMMA | SHARING | {"model_type": "gemma4_text", "attention_bias": True}},
+    "gemma4_unified": {"model_type": "gemma4_unified"}
+    | {"text_config": GEMMA | {"model_type": "gemma4_unified_text", "attention_k_eq_v": True}},
 }
 
 
@@ -190,6 +216,8 @@ def record(name, config):
     if config.get("num_nextn_predict_layers"):
         shapes |= mtp_shapes(config)
     facts = {"library": common.library("transformers"), "saved_config": saved_config}
+    if name == "gemma4":  # at the usual gain its five layers amplify float32 rounding past 1e-4
+        facts["gain"] = 0.5
     recording = Recording(name, config, shapes, facts)
     model = common.load(recording, auto_class(config), attn_implementation="eager")
 
