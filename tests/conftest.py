@@ -18,6 +18,7 @@ jax.config.update(UNOPTIMIZED, True)
 # For the workers: idle BLAS threads spin, on the cores that the other workers need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_num_cpu_devices", 8)
+gc.set_threshold(100_000)  # Traces leave many objects that last, and a full collection visits all.
 
 
 def pytest_configure(config):

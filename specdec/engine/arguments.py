@@ -12,7 +12,8 @@ import numpy as np
 from specdec.engine.packed import Packed
 from specdec.engine.programs import Newcomers, Tables
 from specdec.engine.scheduler import Piece, Seat
-from specdec.engine.sizes import DRAFTER, TARGET, Sizes
+from specdec.engine.sizes import DRAFTER, Sizes
+from specdec.memory.declared import Remembering
 from specdec.memory.kind import FOREVER
 from specdec.memory.paged import NOWHERE
 from specdec.policy.settings import Settings
@@ -20,12 +21,16 @@ from specdec.round.prefill import Chunk
 
 
 class Arguments:
-    def __init__(self, sizes: Sizes, blank: Settings, policy_state: Any):
+    def __init__(
+        self, sizes: Sizes, blank: Settings, policy_state: Any, models: Sequence[Remembering]
+    ):
         """`blank` pads the requests' settings, and `policy_state` is a new request's."""
         self._sizes, self._blank, self.policy_state = sizes, blank, policy_state
         self._pools = tuple(
-            tuple((pool.retention, i) for i, pool in enumerate(sizes.pools) if model in pool.serves)
-            for model in (TARGET, DRAFTER)
+            tuple(
+                (r, sizes.pool_of(index, r)) for r in sorted({m.retention for m in model.memories})
+            )
+            for index, model in enumerate(models)
         )
 
     def prefill(self, pieces: Sequence[Piece], tables: np.ndarray, width: int) -> Packed:

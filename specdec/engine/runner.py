@@ -23,6 +23,7 @@ from specdec.engine.sizes import DRAFTER, TARGET, Sizes
 from specdec.errors import SpecdecError
 from specdec.families.fingerprint import fingerprint
 from specdec.families.target import Target
+from specdec.memory.kind import Retention
 from specdec.memory.kv_cache import KVCache
 from specdec.parallel.weights import shard_weights
 from specdec.policy.params import SamplingParams
@@ -52,7 +53,7 @@ class Runner:
         self.sizes = sizes = Sizes.of(target, drafter, options)
         blank = Settings.of([0], SamplingParams(), target.config, 2, options.greedy_only)
         policy_state = jax.tree.map(lambda x: np.asarray(x)[0], options.rule.init_state(1))
-        self.arguments = Arguments(sizes, blank, policy_state)
+        self.arguments = Arguments(sizes, blank, policy_state, (target, drafter))
         self._widths: set[int] = set()
         self.state = self._allocate()
 
@@ -187,9 +188,10 @@ class Runner:
         sizes, models = self.sizes, self.weights.models
 
         def cache(model: int) -> KVCache:
-            pages = {pool.retention: pool.pages for pool in sizes.pools if model in pool.serves}
-            memories = models[model].memories
-            return KVCache.allocate(memories, pages.__getitem__, self.layout, models[0].dtype)
+            def pages(retention: Retention) -> int:
+                return sizes.pools[sizes.pool_of(model, retention)].pages
+
+            return KVCache.allocate(models[model].memories, pages, self.layout, models[0].dtype)
 
         _, *blank = self.arguments.newcomers([], sizes.shards * sizes.slots)
         requests = jax.jit(Requests.fresh, out_shardings=self._everywhere)(*models, *blank)

@@ -85,8 +85,9 @@ class Sizes:
         return -(-(length + self.reach) // self.page_tokens)
 
     def pool_of(self, model: int, retention: Retention) -> int:
-        found = (p.retention == retention and model in p.serves for p in self.pools)
-        return list(found).index(True)
+        """A window that has no pool of its own shares the one that keeps every token."""
+        own = {pool.retention: i for i, pool in enumerate(self.pools) if model in pool.serves}
+        return own.get(retention, own[FOREVER])
 
     @classmethod
     def of(cls, target: Target, drafter: Drafter, options: Options) -> Self:
@@ -114,11 +115,28 @@ class Sizes:
             piece=piece,
             pieces=max(1, options.chunk_tokens // piece),
         )
-        pages = options.cache_pages or sizes._affordable(target, drafter, options)
-        if not (options.cache_pages or options.memory_budget):
-            pages = min(pages, rows * sizes.table_width)
-        pools = (p._replace(pages=sizes._enough(p.retention) or pages) for p in sizes.pools)
-        return replace(sizes, pools=tuple(pools))
+        if options.cache_pages:
+            return sizes._with_pages(options.cache_pages)
+
+        # A whole window for every slot can cost more than it saves, if the budget is small.
+        others = tuple(p for p in sizes.pools if p.retention == FOREVER or p.retention.writes)
+        budget, useful = options.memory_budget or _default_budget(), rows * sizes.table_width
+        offers = [
+            (one, one._affordable(target, drafter, options, budget))
+            for one in dict.fromkeys([sizes, replace(sizes, pools=others)])
+        ]
+        sizes, pages = max(offers, key=lambda offer: min(offer[1], useful))
+        if pages < 1:
+            fixed, page = sizes._bytes(target, drafter, options)
+            raise SpecdecError(
+                f"a memory_budget of {budget} bytes holds no page: "
+                f"the requests take {fixed}, and a page {page}"
+            )
+        return sizes._with_pages(pages if options.memory_budget else min(pages, useful))
+
+    def _with_pages(self, pages: int) -> Self:
+        pools = (p._replace(pages=self._enough(p.retention) or pages) for p in self.pools)
+        return replace(self, pools=tuple(pools))
 
     def _enough(self, retention: Retention) -> int:
         """Pages that never run out: for every slot's two calls in flight, and for a chunk.
@@ -132,29 +150,29 @@ class Sizes:
         chunk = 0 if retention.writes else -(-self.pieces * self.piece // self.page_tokens)
         return min(self.slots * (held + 1) + chunk, self.slots * self.table_width)
 
-    def _affordable(self, target: Target, drafter: Drafter, options: Options) -> int:
-        """What one device's budget buys, after the requests' own state and the pools that it fixes.
+    def _affordable(self, target: Target, drafter: Drafter, options: Options, budget: int) -> int:
+        """Separate pools get this many pages each, which splits a budget by their bytes a token."""
+        fixed, page = self._bytes(target, drafter, options)
+        return (
+            (budget - fixed) // page if page else self.slots * self.table_width * (fixed <= budget)
+        )
 
-        Separate pools get this many pages each, which splits the budget by their bytes a token.
-        """
+    def _bytes(self, target: Target, drafter: Drafter, options: Options) -> tuple[int, int]:
+        """On one device: of the requests' own state with the pools that it fixes, and of a page."""
         layout, page_bytes = options.layout, Counter[Retention]()
-        for memory in (*target.memories, *drafter.memories):
-            for shape, dtype, spec in memory.pages(layout, target.dtype).values():
-                ranks = math.prod(layout.size(axis) for axis in spec[1:] if axis)
-                page_bytes[memory.retention] += math.prod(shape) // ranks * np.dtype(dtype).itemsize
+        for index, model in enumerate((target, drafter)):
+            for memory in model.memories:
+                retention = self.pools[self.pool_of(index, memory.retention)].retention
+                for shape, dtype, spec in memory.pages(layout, target.dtype).values():
+                    ranks = math.prod(layout.size(axis) for axis in spec[1:] if axis)
+                    page_bytes[retention] += math.prod(shape) // ranks * np.dtype(dtype).itemsize
 
         kept = jax.eval_shape(lambda: (drafter.init_carry(target, 1), options.rule.init_state(1)))
         row = jax.tree.leaves((kept, Settings.of([0], SamplingParams(), target.config, 2)))
         row_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in row)
         fixed = self.shards * self.slots * (row_bytes + 4 * (self.max_length + 2))
         fixed += sum(self._enough(retention) * size for retention, size in page_bytes.items())
-        budget, page = options.memory_budget or _default_budget(), page_bytes[FOREVER]
-        if budget < fixed + page:
-            raise SpecdecError(
-                f"a memory_budget of {budget} bytes holds no page: "
-                f"the requests take {fixed}, and a page {page}"
-            )
-        return (budget - fixed) // page if page else self.slots * self.table_width
+        return fixed, page_bytes[FOREVER]
 
 
 def _pools(target: Target, drafter: Drafter, options: Options) -> tuple[PoolSize, ...]:

@@ -1,5 +1,6 @@
 """The feed-forward blocks: SwiGLU, and DeepSeek's mixture of them."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -78,6 +79,8 @@ class PerExpert(nnx.Param):
 class Experts(nnx.Module):
     """The routed experts' matrices, stacked."""
 
+    activation: Callable[[Array], Array] = staticmethod(jax.nn.silu)
+
     def __init__(self, config: MoEConfig, hidden: int, *, rngs: nnx.Rngs, dtype: DTypeLike):
         self.gate_proj = PerExpert(
             random_matrix((config.experts, config.width, hidden), rngs, dtype)
@@ -103,7 +106,7 @@ class Experts(nnx.Module):
             sizes = (chosen.reshape(-1, 1) == jnp.arange(len(gate))).sum(axis=0)
             matmul = partial(grouped_matmul, group_sizes=sizes, implementation=layout.other_kernels)
             rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
-            rows = matmul(jax.nn.silu(matmul(rows, gate)) * matmul(rows, up), down)
+            rows = matmul(self.activation(matmul(rows, gate)) * matmul(rows, up), down)
             rows = rows[jnp.argsort(order)].reshape(*chosen.shape, -1)
             out = (rows * weights[..., None]).sum(axis=-2).astype(x.dtype)
             return jax.lax.psum(out, tp) if tp else out

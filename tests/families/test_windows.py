@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax
 import pytest
 
 from specdec import Handoff, SamplingParams, Tree, Window
@@ -54,6 +55,14 @@ def test_old_pages_are_freed_and_output_and_drafts_are_as_with_no_cache(models, 
     assert job.result().token_ids == greedy(models[0], PROMPT, 30)
     checks.assert_drafts_match_reference(*models, [job.result()], 3, ATOL)
     assert_no_page_is_held(engine)
+
+
+def test_a_budget_too_small_for_every_slots_window_keeps_every_token_instead():
+    target = tiny_target("mistral")
+    roomy, tight = (engine_for(target, None, memory_budget=size) for size in (10**6, 30_000))
+    assert ["look back" in engine.report() for engine in (roomy, tight)] == [True, False]
+    assert sum(x.nbytes for x in jax.tree.leaves(tight._runner.state)) <= 30_000
+    assert tight.generate([PROMPT], PARAMS)[0].token_ids == greedy(target, PROMPT, 30)
 
 
 def test_rounds_are_the_same_cold_warm_and_handed_off(models, engine):
