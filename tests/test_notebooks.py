@@ -49,9 +49,10 @@ def executed(pytestconfig):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("optimized")
 @each([path for path in NOTEBOOKS if path not in [*REAL, OWN_TARGET]])
-def test_it_runs_with_no_download(executed, path):
+def test_it_runs_with_no_download(executed, path, request):
+    if "train" in path.name:  # the others spend their time compiling
+        request.getfixturevalue("optimized")
     assert plots(executed(path))
 
 

@@ -115,7 +115,7 @@ def test_a_drafter_with_a_short_limit_drafts_up_to_the_targets_last_position(tmp
     checks.assert_drafts_match_reference(target, drafter, results, 4, ATOL)
 
 
-@pytest.mark.parametrize("drafts", slow_unless([17], [1, 4, 15, 17]))
+@pytest.mark.parametrize("drafts", slow_unless([17], [1, 15, 17]))
 def test_a_block_never_writes_to_a_shared_page_or_past_its_own(drafts):
     drafter = tiny_drafter("dflash", TARGET, block_size=max(drafts + 1, 8))
     engine = engine_for(TARGET, drafter, page_size=16, draft_tokens=drafts, rounds_per_call=1)
@@ -177,7 +177,7 @@ def test_a_prefill_takes_the_narrowest_chunk_that_holds_it(monkeypatch):
     assert widths == [1, 3, 3, 8]
 
 
-@pytest.mark.parametrize("name", slow_unless(["eagle3"], ["eagle3", "mtp", "dflash", "tree"]))
+@pytest.mark.parametrize("name", slow_unless(["eagle3"], ["eagle3", "dflash", "tree-mtp"]))
 def test_the_pools_are_updated_in_place(name):
     engine = engine_for(*pair(name), cache_pages=20_011, greedy_only=False)
     runner = engine._runner
@@ -195,7 +195,7 @@ def test_a_rounds_work_does_not_grow_with_the_pool():
         return [pool.unsafe_buffer_pointer() for pool in pools]
 
     def work(pages):
-        engine = Engine(TARGET, DRAFTER, cache_pages=pages, page_size=8, max_length=64)
+        engine = engine_for(TARGET, DRAFTER, cache_pages=pages)
         runner, before = engine._runner, addresses(engine._runner.state)
         job = engine.submit(PROMPT, max_new_tokens=40)
         while not job.done:

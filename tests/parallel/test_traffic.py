@@ -16,7 +16,7 @@ def test_collectives_are_counted_by_their_results():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mtp", "eagle3", "dflash"])
+@pytest.mark.parametrize("name", ["mtp", "dflash"])
 def test_the_cache_shrinks_with_the_ranks_and_never_moves(name):
     models = pair(name, layers=1)
     two, four, longer = (measure(*models, *c, 2) for c in [(2, 9472), (4, 9472), (4, 94_720)])

@@ -18,7 +18,7 @@ from specdec.policy.sampling import Purpose, likeliest, sample, sample_draft, wa
 from specdec.policy.settings import Settings
 from specdec.policy.verify import verify
 from specdec.testing import tiny_target
-from tests.helpers import PAIRS, pair, slow_unless
+from tests.helpers import pair, slow_unless
 
 DRAWS = 100_000
 CONFIG = tiny_target(vocab_size=131, layers=1).config
@@ -231,7 +231,10 @@ def joint_p_value(target, drafter, **params):
     return stats.chisquare(found[expected > 0], expected[expected > 0]).pvalue
 
 
-@pytest.mark.parametrize("name", slow_unless(["eagle3"], [*PAIRS, "tree"]))
+# One of each way of drawing: EAGLE and MTP draw as EAGLE-3 does, whatever the target's attention.
+@pytest.mark.parametrize(
+    "name", slow_unless(["eagle3"], ["eagle3", "model", "dflash", "dspark", "ngram", "tree"])
+)
 def test_three_sampled_tokens_have_the_targets_joint_distribution(name):
     assert joint_p_value(*pair(name, vocab_size=5), temperature=1.5, top_k=4, top_p=0.95) > 1e-3
 

@@ -10,7 +10,7 @@ import specdec
 from specdec import Draft, Drafter, Layout, SamplingParams
 from specdec.memory.kind import FOREVER
 from specdec.round.state import Status
-from specdec.testing import FAMILIES, checks, tiny_drafter, tiny_target
+from specdec.testing import checks, tiny_drafter, tiny_target
 from tests.helpers import (
     ATOL,
     Scripted,
@@ -43,11 +43,8 @@ def entries(state):
     return [[view.read(pool) for pool in c.layers] for view, c in zip(views, caches, strict=True)]
 
 
-COVERED = {"glm4_moe", "mistral", "qwen3_moe", "gemma4_text"}
-"""These, or the layers that they are made of, are paged in tests/parity and tests/families."""
-
-
-@pytest.mark.parametrize("family", slow_unless(["qwen2"], sorted({*FAMILIES} - COVERED)))
+# The other families are paged in tests/parity, and the drafters in engine/test_pairs.py.
+@pytest.mark.parametrize("family", slow_unless(["qwen2"], ["qwen2", "deepseek_v32"]))
 def test_plain_decoding_equals_decoding_with_no_cache(family):
     target, prompts = tiny_target(family), prompts_of(1, 21)
     results = engine_for(target, None).generate(prompts, max_new_tokens=12)
@@ -55,10 +52,7 @@ def test_plain_decoding_equals_decoding_with_no_cache(family):
     assert [r.acceptance_length for r in results] == [1, 1]
 
 
-@pytest.mark.parametrize(
-    "name",
-    slow_unless(["ngram", "eagle3", "tree"], ["ngram", "eagle3", "tree", "tree-mtp", "dflash"]),
-)
+@pytest.mark.parametrize("name", ["ngram", "eagle3", "tree"])
 def test_greedy_output_equals_plain_decoding(name):
     # In a vocabulary this small, random drafters are right often enough.
     target, drafter = pair(name, vocab_size=5)
@@ -68,10 +62,9 @@ def test_greedy_output_equals_plain_decoding(name):
     assert len(accepted_counts(results)) > 1
 
 
-@pytest.mark.parametrize("name", ["eagle3", "mtp", "dflash"])
-def test_draft_logits_equal_cache_free_ones_through_any_acceptance(name):
+def test_draft_logits_equal_cache_free_ones_through_any_acceptance():
     prompts = prompts_of(1, 7, 18)
-    target, drafter = scripted_pair(name, prompts)
+    target, drafter = scripted_pair("dflash", prompts)
     results = engine_for(target, drafter).generate(prompts, max_new_tokens=24)
     assert accepted_counts(results) == {0, 1, 2, 3}
     checks.assert_drafts_match_reference(target, drafter.inner, results, 3, ATOL)

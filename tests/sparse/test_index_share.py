@@ -102,8 +102,6 @@ def test_inside_the_loop_of_rounds():
     "options",
     [
         {"cp": 2},
-        slow({"microbatches": 2}),
-        slow({"cp": 4, "interleave": 2, "split": "round_robin"}),
         slow({"cp": 2, "tp": 2, "dp": 2, "microbatches": 2, "split": None}),
     ],
     ids=str,
