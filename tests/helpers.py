@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from specdec import Draft, Engine, Tree, Wrapper, init
+from specdec import Engine, Tree, Wrapper, init
 from specdec.memory.kind import FOREVER
 from specdec.memory.kv_cache import KVCache
 from specdec.testing import checks, tiny_drafter, tiny_target
@@ -90,7 +90,7 @@ class Scripted(Wrapper):
         right = jnp.take_along_axis(self.answers[mine], lengths + 1 + ahead, 1, mode="clip")
         wrong = ahead >= self.script[lengths % len(self.script)]
         tokens = (right + wrong) % target.config.vocab_size
-        return Draft(tokens, jnp.ones(tokens.shape, bool), draft.logits, draft.vocab), caches
+        return draft.replace(tokens=tokens, valid=jnp.ones(tokens.shape, bool)), caches
 
 
 def scripted_pair(name, prompts, script=(0, 3, 1, 3, 0, 2, 3)):

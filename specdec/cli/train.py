@@ -81,6 +81,8 @@ def run(args: argparse.Namespace) -> int:
     recipe = Recipe(**{name: value for name, value in given.items() if value is not None})
     _check(args)
     chat, stored = flags.chat_of(args), _claim(args)
+    if args.data is not None and not _path(args.data).exists():
+        raise SpecdecError(f"cannot read {args.data}: No such file or directory")
     checkpoints.check_configs(args.target, None if args.init == "mtp" else args.init)
     folder = checkpoints.resolve(args.target)
     target = checkpoints.load_target(folder, dtype=args.dtype)
@@ -144,8 +146,6 @@ def _check(args: argparse.Namespace) -> None:
     ]:
         if value is not None:
             whole_number(flag, value, most=most)
-    if args.data is not None and not _path(args.data).exists():
-        raise SpecdecError(f"{args.data}: no such file")
     if args.data is None and args.keep_answers:
         raise SpecdecError("--keep-answers needs --data")
     if args.data is not None and args.own_prompts:

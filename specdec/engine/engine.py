@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any, Self, Unpack
 
-import jax
 from jax.typing import DTypeLike
 
 from specdec.drafters.base import Drafter, Plain
@@ -20,7 +19,7 @@ from specdec.engine.programs import Weights
 from specdec.engine.progress import with_bar
 from specdec.engine.request import Request
 from specdec.engine.result import Result
-from specdec.engine.runner import Runner
+from specdec.engine.runner import Runner, copied
 from specdec.engine.sizes import fits_again
 from specdec.errors import SpecdecError, whole_number
 from specdec.families.target import Target, TargetConfig
@@ -130,7 +129,7 @@ class Engine:
         loaded = loading.load(target, drafter, chosen.layout, dtype, taps, tree, index_share)
         own = loaded.drafter
         if isinstance(drafter, Drafter):  # the caller's, which the caller may go on to donate
-            own = jax.device_put(own, may_alias=False)
+            own = copied(own)
         engine = cls.__new__(cls)._assemble(loaded.target, own, loaded.tokenizer, chosen)
         engine.notes = loaded.notes
         engine._intake.no_tokenizer = loaded.tokenizer_fault or engine._intake.no_tokenizer
@@ -313,7 +312,7 @@ class Engine:
 
     def _copied[M](self, model: M) -> M:
         """What crosses between a caller and the engine, so that the caller may donate it."""
-        return jax.device_put(model, may_alias=False) if self._copies else model
+        return copied(model) if self._copies else model
 
     def _start(self, request: Request) -> Job:
         if request.finish_reason is None:

@@ -202,6 +202,13 @@ class Runner:
         return State(requests, *caches, policy, sizes.draft_tokens, self.options.microbatches)
 
 
+def copied[T](tree: T) -> T:
+    """The same arrays in buffers of their own, on the same devices. Nothing is compiled."""
+    leaves, structure = jax.tree.flatten(tree)
+    places = [x.sharding if getattr(x, "committed", False) else None for x in leaves]
+    return jax.tree.unflatten(structure, jax.device_put(leaves, places, may_alias=False))
+
+
 def _outline(tree: Any) -> Hashable:
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple(map(np.shape, leaves))

@@ -91,13 +91,19 @@ def test_output_and_draft_logits_are_those_of_no_cache(
     options |= {"mesh": make_mesh(**MESHES[mesh]), "page_size": 4, "cache_pages": 64 // page}
     engine = engine_for(target, drafter, **options)
 
-    jobs, preempted = [engine.submit(prompt, PARAMS) for prompt in PROMPTS * 2], []
+    jobs, kinds = [engine.submit(prompt, PARAMS) for prompt in PROMPTS * 2], set()
     while events := engine.step():
-        preempted += [event.job.token_ids for event in events if event.kind == "preempted"]
+        kinds |= {event.kind for event in events}
     results = [job.result() for job in jobs]
     assert_right(target, drafter, expected := results[:4])
     assert_same(results[4:], expected)
-    assert max(map(len, preempted)) > 1
+    assert "preempted" in kinds
+
+    job = engine.submit(PROMPTS[0], PARAMS)
+    while len(job.token_ids) < 9:
+        engine.step()
+    engine.update_weights()  # which empties the cache, so that its output is prefilled too
+    assert_same([job.result()], expected[:1])
 
     engine.generate([TEXT], max_new_tokens=1)
     (warm,) = engine.generate(PROMPTS[-1:], PARAMS)
