@@ -60,7 +60,7 @@ def _keep_compiled_programs() -> None:
     """Turns on JAX's persistent compilation cache, unless the user has set it up."""
     if jax.config.jax_compilation_cache_dir is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "specdec" / "jax"))
+        jax.config.update("jax_compilation_cache_dir", str(home / "specdec" / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         jax.config.update("jax_compilation_cache_max_size", _COMPILED_BYTES)
 

@@ -23,6 +23,7 @@ from specdec.engine.runner import Runner, copied
 from specdec.engine.sizes import fits_again
 from specdec.errors import SpecdecError, whole_number
 from specdec.families.target import Target, TargetConfig
+from specdec.parallel.layout import outside_any_mesh
 from specdec.policy.params import SamplingParams
 from specdec.round.start import check_models
 from specdec.text.chat import ChatKeywords, ChatOptions
@@ -165,6 +166,7 @@ class Engine:
         engine.notes = list(self.notes) if drafter is _SAME else self.notes[:1]
         return engine
 
+    @outside_any_mesh()
     def report(self) -> str:
         """What was loaded, borrowed, tapped and chosen."""
         sizes, mesh = self._sizes, self.options.layout.mesh
@@ -268,6 +270,7 @@ class Engine:
             raise SpecdecError(f"the prompt could not be handed off: {result.error}")
         return request.handoff
 
+    @outside_any_mesh()
     def update_weights(self, target: Target | None = None, drafter: Drafter | None = None) -> None:
         """Swaps in weights of the same shapes, without recompiling.
 
@@ -282,6 +285,7 @@ class Engine:
         every = range(self.options.batch_size, 0, -1)
         self._loop.warm_up([whole_number("requests", requests)] if requests else every)
 
+    @outside_any_mesh()
     def _assemble(
         self,
         target: Target,

@@ -13,6 +13,7 @@ from specdec.engine.request import Request
 from specdec.engine.runner import Runner
 from specdec.errors import SpecdecError
 from specdec.families.target import TargetConfig
+from specdec.parallel.layout import outside_any_mesh
 from specdec.policy.params import SamplingParams, independent
 from specdec.policy.settings import Settings, checked_ids
 from specdec.text.chat import ChatOptions, Messages
@@ -95,6 +96,7 @@ class Intake:
             prompt = self._tokenizer.encode(prompt, **vars(chat))
         return checked_ids("the prompt", prompt, self._config.vocab_size)
 
+    @outside_any_mesh()
     def _check(self, handoff: Handoff) -> None:
         runner, model = self._runner, handoff.model
         if model != runner.identity and model != runner.first_identity:

@@ -15,6 +15,7 @@ from specdec.engine.programs import Weights
 from specdec.engine.request import Request
 from specdec.engine.runner import Call, Runner
 from specdec.engine.scheduler import Scheduler, Seat
+from specdec.parallel.layout import outside_any_mesh
 from specdec.round.commit import BROKEN
 from specdec.round.state import Status
 
@@ -46,7 +47,8 @@ class Loop:
         lines, those that append to them included, so it cancels them.
         """
         try:
-            yield
+            with outside_any_mesh():
+                yield
         except BaseException as error:
             self._calls.clear()
             self.scheduler = Scheduler(self.runner.sizes)
@@ -55,7 +57,8 @@ class Loop:
                     self.scheduler.add(request)
                 else:
                     self._finish(request)
-            self.runner.recover()
+            with outside_any_mesh():
+                self.runner.recover()
             raise
 
     def add(self, request: Request) -> None:

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import InitVar, dataclass
 from typing import Any, Literal
 
@@ -35,6 +36,13 @@ def make_mesh(
     if (count := math.prod(shape)) > len(devices):
         raise SpecdecError(f"dp × cp × tp needs {count} devices, but there are {len(devices)}")
     return Mesh(np.array(devices[:count]).reshape(shape), AXES)
+
+
+@contextmanager
+def outside_any_mesh() -> Iterator[None]:
+    """Leaves a caller's `jax.set_mesh`, which would clash with a layout's own devices."""
+    with nullcontext() if jax.sharding.get_mesh().empty else jax.set_mesh(None):
+        yield
 
 
 def _with_our_axes(mesh: Mesh, given: Mapping[str, str]) -> Mesh:

@@ -1,15 +1,26 @@
 """The engine as a whole: seeds, limits, compilation, memory, interrupts and bad input."""
 
+import functools
 import gc
 import re
 import weakref
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specdec import Engine, SamplingParams, SpecdecError, load_drafter, make_mesh, save_drafter
+from specdec import (
+    Engine,
+    Layout,
+    SamplingParams,
+    SpecdecError,
+    load_drafter,
+    make_mesh,
+    save_drafter,
+)
+from specdec.engine import sizes
 from specdec.testing import checks, tiny_drafter, tiny_target
 from tests.helpers import (
     ATOL,
@@ -252,6 +263,8 @@ def test_allocated_bytes_fill_the_budget_and_stay_within_it(layout, mesh):
         ([PROMPT], {"temperature": 1}, "greedy_only"),
         ([PROMPT], {"min_new_tokens": 1}, "greedy_only"),
         ([PROMPT], {"repetition_penalty": 2}, "greedy_only"),
+        ([PROMPT], {"frequency_penalty": 1e39}, "frequency_penalty must be within"),
+        ([PROMPT], {"repetition_penalty": 1e-46}, "repetition_penalty must be from"),
         ([PROMPT], {"top_p": 0}, "top_p"),
         ([PROMPT], {"top_k": -2}, "top_k"),
         ([PROMPT], {"max_new_tokens": 0}, "max_new_tokens"),
@@ -289,6 +302,23 @@ def test_bad_requests_are_refused_before_anything_runs(compilations, prompts, se
 def test_bad_options_are_refused(options, cause):
     with pytest.raises(SpecdecError, match=cause):
         Engine(TARGET, **{"drafter": DRAFTER} | options)
+
+
+def test_hosts_go_by_the_least_free_memory_among_them(monkeypatch):
+    cards = [
+        SimpleNamespace(
+            memory_stats=lambda used=used: {"bytes_limit": 80 << 30, "bytes_in_use": used}
+        )
+        for used in (10 << 30, 30 << 30)
+    ]
+    monkeypatch.setattr(jax, "local_devices", lambda: cards)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    for others, least in (60, 50), (20, 20):
+        gathered = functools.partial(np.append, others << 10)
+        monkeypatch.setattr(sizes.multihost_utils, "process_allgather", gathered)
+        assert sizes.free_bytes() == least << 30
+    weights = [np.broadcast_to(np.int8(0), gibibytes << 30) for gibibytes in (10, 11)]
+    assert [sizes.fits_again([x], Layout()) for x in weights] == [True, False]
 
 
 def test_the_report_says_which_back_end_runs_and_why(engine):

@@ -40,13 +40,14 @@ def assert_equals_one_device(name, **options):
 @pytest.mark.slow
 def test_data_tensor_and_context_parallelism_in_a_mesh_of_the_callers():
     mesh = jax.make_mesh((2, 2, 2), ("model", "data", "cp"))
-    engine = assert_equals_one_device("mtp", mesh=mesh)
+    on_one_device("mtp")
+    with jax.set_mesh(mesh):
+        engine = assert_equals_one_device("mtp", mesh=mesh)
+        handoffs = [engine.prefill(prompt, max_new_tokens=20) for prompt in PROMPTS]
+        assert_same(engine.generate(handoffs), on_one_device("mtp")[1])
+        assert "mesh: {'dp': 2, 'cp': 2, 'tp': 2}" in engine.report()
     experts = engine.target.layers[1].mlp.experts.up_proj[...]
     assert experts.addressable_shards[0].data.size == experts.size // 2
-
-    _, expected = on_one_device("mtp")
-    handoffs = [engine.prefill(prompt, max_new_tokens=20) for prompt in PROMPTS]
-    assert_same(engine.generate(handoffs), expected)
 
 
 @pytest.mark.slow
