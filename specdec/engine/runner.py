@@ -206,6 +206,8 @@ def copied[T](tree: T) -> T:
     """The same arrays in buffers of their own, on the same devices. Nothing is compiled."""
     leaves, structure = jax.tree.flatten(tree)
     places = [x.sharding if getattr(x, "committed", False) else None for x in leaves]
+    # A CPU borrows a NumPy array's memory, whatever `may_alias` says.
+    leaves = [x.copy() if isinstance(x, np.ndarray) else x for x in leaves]
     return jax.tree.unflatten(structure, jax.device_put(leaves, places, may_alias=False))
 
 

@@ -144,6 +144,20 @@ def test_the_caller_may_donate_any_weights_that_it_gave_or_was_given():
         assert one.generate([PROMPT], max_new_tokens=4)[0].token_ids == greedy(TARGET, PROMPT, 4)
 
 
+def test_the_caller_may_overwrite_numpy_weights_that_it_gave():
+    def aligned(x):  # to 64 bytes, which a CPU can use in place
+        raw = np.empty(x.nbytes + 64, np.uint8)
+        view = raw[-raw.ctypes.data % 64 :][: x.nbytes].view(x.dtype).reshape(x.shape)
+        view[...] = x
+        return view
+
+    target = jax.tree.map(aligned, TARGET)
+    engine = engine_for(target, DRAFTER)
+    for x in jax.tree.leaves(target):
+        x[...] = 0
+    assert engine.generate([PROMPT], max_new_tokens=4)[0].token_ids == greedy(TARGET, PROMPT, 4)
+
+
 @pytest.mark.slow
 def test_a_lone_request_after_a_large_batch_runs_alone(monkeypatch, compilations):
     engine = engine_for(TARGET, None, batch_size=16)
