@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 from specdec import Engine, Tree, Wrapper, init
+from specdec.engine.runner import copied
 from specdec.memory.kind import FOREVER
 from specdec.memory.kv_cache import KVCache
 from specdec.testing import checks, tiny_drafter, tiny_target
@@ -105,7 +106,8 @@ def poisoned(caches):
     def fill(x):
         return jax.device_put(np.full(x.shape, np.nan, x.dtype), x.sharding)
 
-    return jax.tree.map(fill, caches)
+    # On a CPU the buffers may be NumPy's, which cannot be donated.
+    return copied(jax.tree.map(fill, caches))
 
 
 def paged(memories, table, layout, pages=10):

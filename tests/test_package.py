@@ -74,6 +74,7 @@ def test_the_manuals_compiler_options_are_where_it_says_and_compile():
     assert jax.jit(abs, compiler_options=pkgutil.resolve_name(name))(-2) == 2
 
 
+@pytest.mark.slow
 def test_the_examples_in_docstrings_hold():
     folders = [(name, ROOT / name) for name in ("specdec", "pallas_kernels")]
     names = [m.name for name, path in folders for m in pkgutil.walk_packages([path], f"{name}.")]

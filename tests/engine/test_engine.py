@@ -314,7 +314,7 @@ def test_hosts_go_by_the_least_free_memory_among_them(monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda: cards)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     for others, least in (60, 50), (20, 20):
-        gathered = functools.partial(np.append, others << 10)
+        gathered = functools.partial(np.append, np.int32(others << 10))
         monkeypatch.setattr(sizes.multihost_utils, "process_allgather", gathered)
         assert sizes.free_bytes() == least << 30
     weights = [np.broadcast_to(np.int8(0), gibibytes << 30) for gibibytes in (10, 11)]

@@ -150,6 +150,7 @@ def test_separate_pools_reuse_only_what_both_hold():
     assert_same([again], [cold])
 
 
+@pytest.mark.slow
 def test_new_weights_leave_nothing_stale_and_compile_nothing(compilations):
     target, drafter = scripted_pair("dflash", PROMPTS)
     engine = engine_for(target, drafter, cache_pages=SMALL_POOL)

@@ -59,6 +59,7 @@ class Siblings(Policy):
         return row, left
 
 
+@pytest.mark.slow
 def test_block_verification_passes():
     check_policy(BlockVerification(), draws=20_000)
 
@@ -127,6 +128,7 @@ def without_repeats(target, prompt, count):
     return output
 
 
+@pytest.mark.slow
 def test_a_policys_state_survives_preemption_and_hand_off():
     target, drafter = pair("eagle")
     engine = engine_for(target, drafter, policy=Halving(67), cache_pages=8)

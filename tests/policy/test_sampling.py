@@ -239,6 +239,7 @@ def test_three_sampled_tokens_have_the_targets_joint_distribution(name):
     assert joint_p_value(*pair(name, vocab_size=5), temperature=1.5, top_k=4, top_p=0.95) > 1e-3
 
 
+@pytest.mark.slow
 def test_the_joint_test_fails_a_biased_sampler(monkeypatch):
     honest = Eagle.choose
 

@@ -52,6 +52,7 @@ def test_the_other_drafters_trace_under_shard_map(name):
     chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(split, *models, state), state)
 
 
+@pytest.mark.slow
 def test_states_of_unequal_prompts_stack_for_pmap():
     models, params = pair("eagle", layers=1), SamplingParams(max_new_tokens=12)
     halves = prompts_of(3, 9), prompts_of(14, 16, seed=1)

@@ -196,6 +196,7 @@ def test_the_indexer_runs_once_a_round_with_sharing_and_five_times_without(count
     assert counted_step(without_index_share(SHARING), prefilled(share=False))[1] == DRAFTS
 
 
+@pytest.mark.slow
 def test_only_a_live_request_without_a_seed_costs_a_second_run(counted_step):
     state = with_seed(prefilled(), 2, -1)
     assert counted_step(SHARING, state)[1] == 2

@@ -12,6 +12,7 @@ from specdec.testing.tiny import randomized
 from tests.own import Hybrid, hybrid
 
 
+@pytest.mark.slow
 def test_a_target_with_every_kind_of_memory_passes():
     check_target(hybrid())
 

@@ -59,6 +59,7 @@ class Recall(specdec.Drafter):
         return specdec.Draft.chain(jnp.stack(tokens), jnp.stack(logits)), pools
 
 
+@pytest.mark.slow
 def test_a_drafter_written_from_the_first_manual_passes():
     check_drafter(TARGET, Recall(TARGET), draft_tokens=2)
 
