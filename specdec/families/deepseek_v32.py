@@ -1,5 +1,6 @@
 """DeepSeek-V3.2: V3 with sparse attention, whose indexer rotates halves."""
 
+from specdec.families import deepseek_v3
 from specdec.families.decoder import DecoderFamily
 from specdec.families.keys import indexer, mlp
 from specdec.families.keys.json_config import JsonConfig
@@ -16,12 +17,5 @@ FAMILY = DecoderFamily(
     architecture="DeepseekV32ForCausalLM",
     layers=layers,
     keys=indexer.KEYS | mlp.ROUTED_KEYS,
-    defaults={
-        "n_shared_experts": 1,
-        "n_group": 8,
-        "topk_group": 4,
-        "routed_scaling_factor": 2.5,
-        "first_k_dense_replace": 3,
-        "max_position_embeddings": 163840,
-    },
+    defaults={**deepseek_v3.FAMILY.defaults, "max_position_embeddings": 163840},
 )
