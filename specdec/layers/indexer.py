@@ -75,7 +75,14 @@ class SparseView(struct.PyTreeNode):
     def write(self, cache: LayerCache, entries: Entries) -> LayerCache:
         return self.view.write(cache, entries)
 
-    def gqa(self, q: Array, cache: LayerCache, scale: float, window: int | None = None) -> Array:
+    def gqa(
+        self,
+        q: Array,
+        cache: LayerCache,
+        scale: float,
+        window: int | None = None,
+        sinks: Array | None = None,
+    ) -> Array:
         raise NotImplementedError("only latent attention can be sparse")
 
     def mla(self, q: Array, cache: LayerCache, scale: float, rank: int) -> Array:

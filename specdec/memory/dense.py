@@ -11,7 +11,7 @@ from pallas_kernels import top_k_positions
 from pallas_kernels.products import einsum
 from specdec.memory.kind import LayerCache, appended
 from specdec.memory.overflow import overflows_first, safe_to_store
-from specdec.memory.view import Entries, Selection
+from specdec.memory.view import Entries, Selection, with_sinks
 from specdec.parallel.layout import Layout
 
 
@@ -53,9 +53,17 @@ class DenseView(struct.PyTreeNode):
     def write(self, cache: LayerCache, entries: Entries) -> LayerCache:
         return cache.replace(stored=appended(cache.stored, safe_to_store(entries)))
 
-    def gqa(self, q: Array, cache: LayerCache, scale: float, window: int | None = None) -> Array:
+    def gqa(
+        self,
+        q: Array,
+        cache: LayerCache,
+        scale: float,
+        window: int | None = None,
+        sinks: Array | None = None,
+    ) -> Array:
         keys, values = cache.stored["keys"], cache.stored["values"]
-        return masked_attention(q, keys, values, self.within(cache.window(window)), scale)[0]
+        mask = self.within(cache.window(window))
+        return with_sinks(masked_attention(q, keys, values, mask, scale), sinks)
 
     def mla(self, q: Array, cache: LayerCache, scale: float, rank: int) -> Array:
         latents = cache.stored["latents"]

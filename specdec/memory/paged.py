@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 from pallas_kernels import paged_gqa, paged_index_scores, paged_mla, sparse_mla
 from specdec.memory.kind import LayerCache, Retention
 from specdec.memory.overflow import overflows_first, safe_to_store
-from specdec.memory.view import Entries, Selection
+from specdec.memory.view import Entries, Selection, with_sinks
 from specdec.parallel.attention import Attended, attend_across_ranks
 from specdec.parallel.layout import Layout
 from specdec.parallel.lengths import local_seq_lens, local_slot, owner
@@ -126,8 +126,15 @@ class PagedView(struct.PyTreeNode):
 
         return jax.tree.map(load, cache.stored)
 
-    def gqa(self, q: Array, cache: LayerCache, scale: float, window: int | None = None) -> Array:
-        return self.gqa_with_lse(q, cache, scale, window)[0]
+    def gqa(
+        self,
+        q: Array,
+        cache: LayerCache,
+        scale: float,
+        window: int | None = None,
+        sinks: Array | None = None,
+    ) -> Array:
+        return with_sinks(self.gqa_with_lse(q, cache, scale, window), sinks)
 
     def mla(self, q: Array, cache: LayerCache, scale: float, rank: int) -> Array:
         return self.mla_with_lse(q, cache, scale, rank)[0]

@@ -19,7 +19,7 @@ from specdec.memory.dense import DenseView, masked_attention
 from specdec.memory.kind import LayerCache
 from specdec.memory.overflow import safe_to_store
 from specdec.memory.paged import PagedView
-from specdec.memory.view import Entries, Selection
+from specdec.memory.view import Entries, Selection, with_sinks
 from specdec.parallel.attention import Attended
 from specdec.parallel.layout import Layout
 from specdec.parallel.sparse import best_of
@@ -56,19 +56,27 @@ class TreeView(struct.PyTreeNode):
     def write(self, cache: LayerCache, entries: Entries) -> LayerCache:
         return cache.staging(safe_to_store(entries))
 
-    def gqa(self, q: Array, cache: LayerCache, scale: float, window: int | None = None) -> Array:
+    def gqa(
+        self,
+        q: Array,
+        cache: LayerCache,
+        scale: float,
+        window: int | None = None,
+        sinks: Array | None = None,
+    ) -> Array:
         mask = self.near.within(cache.window(window))
-        return _merged(
+        attended = _merged(
             self.cached.gqa_with_lse(q, cache, scale, window),
             masked_attention(q, cache.staged["keys"], cache.staged["values"], mask, scale),
         )
+        return with_sinks(attended, sinks)
 
     def mla(self, q: Array, cache: LayerCache, scale: float, rank: int) -> Array:
         near = cache.staged["latents"]
         return _merged(
             self.cached.mla_with_lse(q, cache, scale, rank),
             masked_attention(q, near, near[..., :rank], self.near.mask, scale),
-        )
+        )[0]
 
     def select(self, q: Array, weights: Array, cache: LayerCache, k: int) -> Selection:
         # A row has one ancestor at each depth, so to that row a position names one node.
@@ -86,7 +94,7 @@ class TreeView(struct.PyTreeNode):
         return _merged(
             self.cached.sparse_mla_with_lse(q, cache, selection, scale, rank),
             masked_attention(q, near, near[..., :rank], self.near.among(selection), scale),
-        )
+        )[0]
 
     def recur(self, cache: LayerCache, inputs: Any) -> tuple[Any, LayerCache]:
         nodes = jnp.arange(self.ancestry.shape[1])
@@ -102,5 +110,5 @@ def _recur(
     return jax.tree.map(lambda x: x[:, -rows:], outputs), cache
 
 
-def _merged(far: Attended, near: Attended) -> Array:
-    return merge(jnp.stack([far[0], near[0]]), jnp.stack([far[1], near[1]]))[0]
+def _merged(far: Attended, near: Attended) -> Attended:
+    return merge(jnp.stack([far[0], near[0]]), jnp.stack([far[1], near[1]]))

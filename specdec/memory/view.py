@@ -6,9 +6,11 @@ and the references a dense one.
 
 from typing import Any, Protocol
 
+import jax
 from jaxtyping import Array, Float, Int
 
 from specdec.memory.kind import LayerCache
+from specdec.parallel.attention import Attended
 from specdec.parallel.layout import Layout
 
 type Entries = dict[str, Float[Array, "batch rows heads width"]]
@@ -40,8 +42,12 @@ class View(Protocol):
         cache: LayerCache,
         scale: float,
         window: int | None = None,
+        sinks: Float[Array, "heads"] | None = None,
     ) -> Float[Array, "batch rows heads width"]:
-        """Attends over the entries `keys` and `values`."""
+        """Attends over the entries `keys` and `values`.
+
+        Each of `sinks` is one more logit in its head's softmax, unscaled and with no value.
+        """
 
     def mla(
         self, q: Float[Array, "batch rows heads width"], cache: LayerCache, scale: float, rank: int
@@ -64,3 +70,13 @@ class View(Protocol):
 
     def recur(self, cache: LayerCache, inputs: Any) -> tuple[Any, LayerCache]:
         """Steps a `Recurrent` state over `[batch, rows, ...]` inputs, and gives its outputs."""
+
+
+def with_sinks(
+    attended: Attended, sinks: Float[Array, "heads"] | None
+) -> Float[Array, "batch rows heads width"]:
+    """The output, less the sinks' share. It follows the last merge, so that each counts once."""
+    out, lse = attended
+    if sinks is None:
+        return out
+    return (out * jax.nn.sigmoid(lse - sinks)[..., None]).astype(out.dtype)

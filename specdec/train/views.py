@@ -11,6 +11,8 @@ from jaxtyping import Array
 from pallas_kernels import merge
 from specdec.memory.dense import DenseView, masked_attention
 from specdec.memory.kind import LayerCache
+from specdec.memory.view import with_sinks
+from specdec.parallel.attention import Attended
 from specdec.parallel.layout import Layout
 from specdec.train.batches import Batch
 
@@ -34,10 +36,17 @@ class PackedView(DenseView):
         mask = (columns <= columns[:, None]) & (columns >= (columns - positions)[..., None])
         return cls(positions, positions, mask, _LAYOUT)
 
-    def gqa(self, q: Array, cache: LayerCache, scale: float, window: int | None = None) -> Array:
-        if _fits_cudnn(q, cache):
+    def gqa(
+        self,
+        q: Array,
+        cache: LayerCache,
+        scale: float,
+        window: int | None = None,
+        sinks: Array | None = None,
+    ) -> Array:
+        if sinks is None and _fits_cudnn(q, cache):
             return _cudnn(q, cache, self.within(cache.window(window)), scale, causal=True)
-        return super().gqa(q, cache, scale, window)
+        return super().gqa(q, cache, scale, window, sinks)
 
 
 class BranchView(DenseView):
@@ -71,23 +80,25 @@ class BranchView(DenseView):
             branches=branches,
         )
 
-    def gqa(self, q: Array, cache: LayerCache, scale: float, window: int | None = None) -> Array:
-        if _fits_cudnn(q, cache):
+    def gqa(
+        self,
+        q: Array,
+        cache: LayerCache,
+        scale: float,
+        window: int | None = None,
+        sinks: Array | None = None,
+    ) -> Array:
+        if sinks is None and _fits_cudnn(q, cache):
             return _cudnn(q, cache, self.within(cache.window(window)), scale, causal=False)
-        return self._attend(
-            q,
-            cache.stored["keys"],
-            cache.stored["values"],
-            self.within(cache.window(window)),
-            scale,
-        )
+        keys, values = cache.stored["keys"], cache.stored["values"]
+        mask = self.within(cache.window(window))
+        return with_sinks(self._attend(q, keys, values, mask, scale), sinks)
 
     def mla(self, q: Array, cache: LayerCache, scale: float, rank: int) -> Array:
-        return self._attend(
-            q, cache.stored["latents"], cache.stored["latents"][..., :rank], self.mask, scale
-        )
+        latents = cache.stored["latents"]
+        return self._attend(q, latents, latents[..., :rank], self.mask, scale)[0]
 
-    def _attend(self, q: Array, keys: Array, values: Array, mask: Array, scale: float) -> Array:
+    def _attend(self, q: Array, keys: Array, values: Array, mask: Array, scale: float) -> Attended:
         """Scores no branch against another's keys, which are most of the cache."""
         length, rows = self.length, q.shape[1] // self.branches
 
@@ -103,7 +114,7 @@ class BranchView(DenseView):
         q, keys, values = map(by_branch, (q, keys[after], values[after]))
         own = masked_attention(q, keys, values, inner, scale)
         parts = (jnp.stack([a, b.reshape(a.shape)]) for a, b in zip(shared, own, strict=True))
-        return merge(*parts)[0]
+        return merge(*parts)
 
 
 def _fits_cudnn(q: Array, cache: LayerCache) -> bool:
