@@ -39,6 +39,22 @@ class GQAConfig:
     qk_norm: bool = False
     window: int | None = None
     """A query at position i sees key k only if i - k < window."""
+    gated: bool = False
+    """Each head's query is followed by a gate, whose sigmoid multiplies that head's output."""
+    sinks: bool = False
+    """Each head has one more logit, which has no value."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetConfig:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv: int = 4
+    """How many tokens the convolution spans."""
+    grouped: bool = False
+    """Two projections whose outputs go key head by key head, in place of four."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +108,10 @@ class MoEConfig:
     groups_per_token: int = 1
     normalize: bool = True
     scale: float = 1.0
+    gated_shared_width: int = 0
+    """Of Qwen's shared expert, which has a gate of its own."""
+    limit: float | None = None
+    """Where gpt-oss's experts, which also have biases, clamp their activations."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,3 +120,5 @@ class LayerConfig:
     attention: GQAConfig | MLAConfig
     mlp: MLPConfig | MoEConfig
     norm_eps: float = 1e-6
+    centred_norms: bool = False
+    """A norm multiplies by 1 + its weight."""

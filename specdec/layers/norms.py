@@ -8,14 +8,26 @@ from jaxtyping import Array, Float
 
 
 class RMSNorm(nnx.Module):
+    offset = 0.0
+    """Is added to the weight."""
+
     def __init__(self, width: int, eps: float, *, dtype: DTypeLike):
         self.eps = eps
-        self.weight = nnx.Param(jnp.ones(width, dtype))
+        self.weight = nnx.Param(jnp.full(width, 1 - self.offset, dtype))
+
+    @property
+    def gain(self) -> Array:
+        weight = self.weight[...]
+        return self.offset + weight.astype(jnp.float32) if self.offset else weight
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         wide = x.astype(jnp.float32)
         wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (wide * self.weight[...]).astype(x.dtype)
+        return (wide * self.gain).astype(x.dtype)
+
+
+class CentredNorm(RMSNorm):
+    offset = 1.0
 
 
 class LayerNorm(RMSNorm):
