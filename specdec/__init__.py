@@ -26,6 +26,7 @@ from specdec.parallel.attention import attend_across_ranks
 from specdec.parallel.layout import Layout, make_mesh
 from specdec.parallel.lengths import global_position, local_seq_lens, local_slot, owner
 from specdec.policy.base import Policy
+from specdec.policy.block import BlockVerification
 from specdec.policy.draft import Draft
 from specdec.policy.params import SamplingParams
 from specdec.policy.trial import Odds, Trial
@@ -35,6 +36,7 @@ from specdec.round.state import State, Status
 from specdec.round.step import decode, step
 
 __all__ = [
+    "BlockVerification",
     "CheckpointError",
     "Committed",
     "Context",

@@ -114,6 +114,9 @@ class Drafter(Remembering):
     """The target's states that `extend` gets: j is the stream after j layers, -1 its norm."""
     lookahead: int = 0
     """1 if the cache entry at a position depends on the token after it, else 0."""
+    reads_target = False
+    """Whether `propose` gets the target's caches, to attend to and never to write. Every row of its
+    views is then at the anchor's position, and sees the tokens before it."""
     default_draft_tokens: int | None = None
     """None leaves it to the device."""
     max_draft_tokens: int | None = None

@@ -24,6 +24,7 @@ class Wrapper[D: Drafter](Drafter):
 
     def __init__(self, inner: D):
         self.inner, self.taps, self.lookahead = inner, inner.taps, inner.lookahead
+        self.reads_target = inner.reads_target
         self.default_draft_tokens = inner.default_draft_tokens
         self.max_draft_tokens = inner.max_draft_tokens
 
