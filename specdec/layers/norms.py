@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -28,6 +29,19 @@ class RMSNorm(nnx.Module):
 
 class CentredNorm(RMSNorm):
     offset = 1.0
+
+
+def rms_norm_kind(centred: bool) -> type[RMSNorm]:
+    return CentredNorm if centred else RMSNorm
+
+
+def recentred[M](model: M) -> M:
+    """Takes the weights that a new model's norms were given for their gains. Compiles nothing."""
+    for _, node in nnx.iter_graph(model):
+        if isinstance(node, CentredNorm):
+            gain = np.asarray(node.weight.get_value())
+            node.weight.set_value(jax.device_put((gain - node.offset).astype(gain.dtype)))
+    return model
 
 
 class LayerNorm(RMSNorm):
