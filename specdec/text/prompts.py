@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ class Prompt:
         verbatim: `content` is a document to learn, not a user's words.
         mask: For token ids, which of them training should predict.
         answer: The turns that follow `content`, if the row holds them apart.
+        follow_ups: The user's later `turns`, as the row has them.
     """
 
     content: str | Chat | list[int]
@@ -40,6 +41,7 @@ class Prompt:
     verbatim: bool = False
     mask: list[bool] | None = None
     answer: Chat | None = None
+    follow_ups: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,12 @@ class BadRow:
 
 
 def read_prompts(path: str | os.PathLike[str]) -> list[Prompt]:
-    """Every row of a prompt file. Raises `SpecdecError`, with line and cause, at a bad one."""
+    """Every row of a prompt file. Raises `SpecdecError`, with line and cause, at a bad one.
+
+    >>> read_prompts("nowhere.jsonl")
+    Traceback (most recent call last):
+    specdec.errors.SpecdecError: cannot read nowhere.jsonl: No such file or directory
+    """
     prompts = []
     for row in read_rows(path, training=False):
         if isinstance(row, BadRow):
@@ -105,7 +112,8 @@ def _row(fields: dict[str, Any], line: int, training: bool, answers: bool) -> Pr
     content = _content(fields, form)
     answered = form != "prompt" and isinstance(content, list) and content[-1]["role"] == "assistant"
     answer = _answer(fields) if answers and not answered else None
-    return Prompt(content, category, line, _options(fields), answer=answer)
+    later = unpacked(fields[form], form)[1:] if form == "turns" else ()
+    return Prompt(content, category, line, _options(fields), answer=answer, follow_ups=later)
 
 
 def _content(fields: dict[str, Any], form: str) -> str | Chat:

@@ -6,13 +6,14 @@ import re
 import subprocess
 import sys
 
+import jax
 import pytest
 
-from specdec import Engine
+from specdec import Engine, SamplingParams
 from specdec.checkpoints import save_target
 from specdec.cli import main
 from specdec.cli.output import harmless
-from specdec.engine import loading
+from specdec.engine import loading, metrics
 from specdec.engine.loop import Loop
 from specdec.testing import tiny_target
 from specdec.text.tokenizer import Tokenizer
@@ -211,6 +212,45 @@ def test_bench_compares_with_plain_decoding(run):
     assert "12 of 12" in run("bench")[1]
     traced = [run(command, "hi", "--json", "--trace")[1] for command in ("bench", "generate")]
     assert json.loads(traced[0])["traces"] == [json.loads(traced[1])["trace"]]
+
+
+def test_bench_counts_every_turn_under_every_seed(run, folder):
+    recorded = [{"role": role, "content": role[0]} for role in ("user", "assistant") * 2]
+    rows = [{"turns": ["hi", "more"], "category": "a"}, {"prompt": "aaaa", "category": "b"}]
+    rows += [{"messages": recorded, "category": "a"}]
+    flags = "--temperature", "1", "--top-k", "2", "--seed", "4", "--seeds", "2", "--all-turns"
+    report = json.loads(run("bench", *flags, "--json", "--no-plain", rows=rows)[1])
+
+    engine = Engine.from_pretrained(folder, batch_size=1)
+    by_seed = []
+    for seed in 4, 5:
+        params = SamplingParams(max_new_tokens=12, temperature=1, top_k=2, seed=seed)
+        first = engine.generate(["hi", "aaaa", "u"], params)
+        texts = zip(("user", "assistant", "user"), ("hi", first[0].text, "more"), strict=True)
+        own = [{"role": role, "content": text} for role, text in texts]
+        by_seed.append(first + engine.generate([own, recorded[:3]], params))
+
+    def assert_counts(found, indices):
+        rounds = [one for results in by_seed for n in indices for one in results[n].trace]
+        assert (found["answers"], found["rounds"]) == (2 * len(indices), len(rounds))
+        assert found["length"] == metrics.acceptance_length(rounds)
+        assert found["by_position"] == metrics.acceptance_by_position(rounds, 3)
+        assert found["drafted"] == sum(len(one.drafted) for one in rounds)
+
+    assert_counts(report["overall"], range(5))
+    assert_counts(report["by_category"]["a"], [0, 2, 3, 4])
+    assert_counts(report["by_turn"][1], [3, 4])
+    assert report["overall"]["accepted"] == sum(report["overall"]["accepted_by_position"]) > 0
+    assert [one["acceptance_length"] for one in report["by_seed"]] == [
+        metrics.acceptance_length(one for r in results for one in r.trace) for results in by_seed
+    ]
+    assert (report["plain"], report["by_category"]["b"]["interval"]) == (None, None)
+    assert report["settings"]["sampling"]["top_k"] == report["settings"]["flags"]["top_k"] == 2
+    assert report["versions"]["jax"] == jax.__version__
+
+    out = run("bench", "--seeds", "2", "--all-turns", rows=rows)[1]
+    assert re.search(r"speedup .* ± .*10 of 10.*turn 2", out, re.DOTALL)
+    assert "prompt 1, turn 2" in run("bench", "--all-turns", rows=[{"turns": ["a", 5]}])[2]
 
 
 def test_bench_fails_if_a_request_does(run, tmp_path):
