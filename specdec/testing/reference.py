@@ -90,10 +90,15 @@ def _draft(
     def no_tree(ancestry: Array, rows: int) -> View:
         raise SpecdecError("the reference drafts chains: give it the drafter inside the tree")
 
-    features = target.uncached(tokens, drafter.taps).features
+    def targets_view(offset: Array | int, count: int, causal: bool = True) -> View:
+        keys = jnp.arange(rows)[None]
+        return DenseView(jnp.full((1, count), length), keys, (keys < length)[None].repeat(count, 1))
+
+    out, targets = target(tokens, DenseView.over(rows), target.empty_caches(), drafter.taps)
     whole = _InPlaceView.at(0, rows, size)
-    committed = Committed(whole, tokens, jnp.roll(tokens, -1, axis=1), features, lengths - 1)
+    committed = Committed(whole, tokens, jnp.roll(tokens, -1, axis=1), out.features, lengths - 1)
     carry, caches = drafter.extend(target, drafter.empty_caches(), committed)
-    context = Context(tokens, lengths, draft_tokens, settings, view, no_tree)
+    viewing, caches = (targets_view, targets) if drafter.reads_target else (view, caches)
+    context = Context(tokens, lengths, draft_tokens, settings, viewing, no_tree)
     draft, _ = drafter.propose(target, caches, carry, context)
     return draft.checked(target.config.vocab_size, draft_tokens)
