@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 
 from specdec.drafters.base import Drafter
 from specdec.engine.options import Options
+from specdec.engine.tuner import draft_lengths
 from specdec.errors import SpecdecError
 from specdec.families.target import Target
 from specdec.memory.kind import FOREVER, Retention
@@ -19,7 +20,7 @@ from specdec.parallel.layout import Layout
 from specdec.policy.params import SamplingParams
 from specdec.policy.settings import Settings
 from specdec.round.prefill import piece_width
-from specdec.round.start import resolve_draft_tokens, round_reach
+from specdec.round.start import round_reach
 
 TARGET, DRAFTER = 0, 1
 
@@ -95,7 +96,7 @@ class Sizes:
         max_length = options.max_length or limit
         if max_length > limit:
             raise SpecdecError(f"max_length is {max_length}, but the model's limit is {limit}")
-        draft_tokens = resolve_draft_tokens(drafter, options.draft_tokens)
+        draft_tokens = draft_lengths(drafter, options.draft_tokens)[-1]
         reach, rows = round_reach(drafter, draft_tokens), options.batch_size // layout.size("dp")
         piece = piece_width(min(64, options.chunk_tokens), layout)
         sizes = cls(
@@ -201,8 +202,8 @@ def free_bytes() -> int | None:
 
 def fits_again(weights: Sequence[jax.Array], layout: Layout) -> bool:
     """Whether a copy takes at most half of the free memory. If not, nobody can train them here."""
-    free = free_bytes()
-    return free is None or 2 * sum(x.nbytes for x in weights) // layout.size("tp") <= free
+    free, ranks = free_bytes(), layout.size(layout.split(0))
+    return free is None or 2 * sum(x.nbytes for x in weights) // ranks <= free
 
 
 def _default_budget() -> int:
