@@ -47,6 +47,11 @@ class MLA(nnx.Module):
         spec = {"latents": Entry(1, stored_width(self.config.kv_rank + self.config.rope_dim))}
         return spec | (self.indexer.cache_spec if self.indexer else {})
 
+    @property
+    def read_by_heads(self) -> list[tuple[Linear, int]]:
+        """Ranks that split a head of this matrix would have to gather it in every pass."""
+        return [(self.kv_b_proj, self.config.heads)]
+
     def entries(
         self, x: Float[Array, "batch rows inputs"], positions: Int[Array, "#batch rows"]
     ) -> Entries:

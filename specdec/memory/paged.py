@@ -14,7 +14,7 @@ from pallas_kernels import paged_gqa, paged_index_scores, paged_mla, sparse_mla
 from specdec.memory.kind import LayerCache, Retention
 from specdec.memory.overflow import overflows_first, safe_to_store
 from specdec.memory.view import Entries, Selection, with_sinks
-from specdec.parallel.attention import Attended, attend_across_ranks
+from specdec.parallel.attention import Attended, attend_across_ranks, attend_with_own_heads
 from specdec.parallel.layout import Layout
 from specdec.parallel.lengths import local_seq_lens, local_slot, owner
 from specdec.parallel.sparse import Candidates, best_across_ranks, own_slots
@@ -24,6 +24,8 @@ NOWHERE = 2**31 - 1
 
 type PageTables = dict[Retention, Int[Array, "batch max_pages"]]
 """Each request's page ids, -1 where it has none. They count within its data-parallel shard."""
+
+type _Operand = tuple[Any, P]
 
 _BY_RANK = P("cp", "dp")
 
@@ -159,13 +161,30 @@ class PagedView(struct.PyTreeNode):
         if (window := cache.window(window)) is not None:
             ends = self.positions if self.window_ends is None else self.window_ends
             starts = _on_each_rank(jnp.maximum(ends + 1 - window, 0), self.layout)
-        attend, names = partial(paged_gqa, scale=scale), ("keys", "values")
-        return self._attend(attend, q, spec[2], cache, names, spec, starts)
+
+        def attend(
+            q: Array, pools: list[Array], table: Array, limits: Array, starts: Any
+        ) -> Attended:
+            return paged_gqa(
+                *(q, *pools, table, limits[0]),
+                scale=scale,
+                key_starts=None if starts is None else starts[0],
+                implementation=self.layout.implementation,
+            )
+
+        pools = [cache.stored["keys"], cache.stored["values"]], spec
+        return self._attend(attend, q, spec[2], pools, *self._paging(cache), (starts, _BY_RANK))
 
     def mla_with_lse(self, q: Array, cache: LayerCache, scale: float, rank: int) -> Attended:
-        attend = partial(paged_mla, scale=scale, value_width=rank)
-        tp, spec = self.layout.axis("tp", dividing=q.shape[2]), pages_spec(self.layout, heads=1)
-        return self._attend(attend, q, tp, cache, ("latents",), spec, None)
+        def attend(q: Array, latents: Array, table: Array, limits: Array) -> Attended:
+            return paged_mla(
+                *(q, latents, table, limits[0]),
+                scale=scale,
+                value_width=rank,
+                implementation=self.layout.implementation,
+            )
+
+        return self._attend_to_latents(attend, q, cache)
 
     def select_with_scores(self, q: Array, weights: Array, cache: LayerCache, k: int) -> Candidates:
         layout = self.layout
@@ -183,55 +202,42 @@ class PagedView(struct.PyTreeNode):
     def sparse_mla_with_lse(
         self, q: Array, cache: LayerCache, selection: Selection, scale: float, rank: int
     ) -> Attended:
-        layout = self.layout
-
-        def local(
-            q: Array, latents: Array, table: Array, limits: Array, selection: Array
+        def attend(
+            q: Array, latents: Array, table: Array, limits: Array, chosen: Array
         ) -> Attended:
-            slots = own_slots(selection, layout)
-            return attend_across_ranks(
-                partial(sparse_mla, scale=scale, value_width=rank),
+            slots = own_slots(chosen, self.layout)
+            return sparse_mla(
                 *(q, latents, table, jnp.where(slots < limits[0, ..., None], slots, -1)),
-                implementation=layout.implementation,
-                axis_name=layout.axis("cp"),
+                scale=scale,
+                value_width=rank,
+                implementation=self.layout.implementation,
             )
 
-        tp = layout.axis("tp", dividing=q.shape[2])
-        heads = P("dp", None, tp)
-        specs = (heads, pages_spec(layout, heads=1), P("dp"), _BY_RANK, P("dp"))
-        run = layout.shard_map(local, specs, (heads, heads))
-        attended = run(q, cache.stored["latents"], self._table(cache), self.key_limits, selection)
-        return layout.constrain(attended, P(*layout.rows, tp))
+        return self._attend_to_latents(attend, q, cache, (selection, P("dp")))
+
+    def _attend_to_latents(
+        self, attend: Callable[..., Attended], q: Array, cache: LayerCache, *more: _Operand
+    ) -> Attended:
+        latents = cache.stored["latents"], pages_spec(self.layout, heads=1)
+        tp = self.layout.axis("tp", dividing=q.shape[2])
+        return self._attend(attend, q, tp, latents, *self._paging(cache), *more)
 
     def _attend(
-        self,
-        attend: Callable[..., Attended],
-        q: Array,
-        tp: str | None,
-        cache: LayerCache,
-        names: tuple[str, ...],
-        spec: P,
-        starts: Array | None,
+        self, attend: Callable[..., Attended], q: Array, tp: str | None, *operands: _Operand
     ) -> Attended:
-        layout = self.layout
+        """Runs `attend(q, *operands)` on each rank, for the heads of its `tp`, and merges them."""
+        layout, (arrays, specs) = self.layout, zip(*operands, strict=True)
+        axes = layout.with_cp(tp, q.shape[2])
+        if axes == tp:
+            local = partial(attend_across_ranks, attend, axis_name=layout.axis("cp"))
+        else:
+            local = partial(attend_with_own_heads, attend, axis_name="cp")
+        heads = P("dp", None, axes)
+        attended = layout.shard_map(local, (heads, *specs), (heads, heads))(q, *arrays)
+        return layout.constrain(attended, P(*layout.rows, axes))
 
-        def local(
-            q: Array, stored: tuple[Array, ...], table: Array, limits: Array, starts: Array | None
-        ) -> Attended:
-            return attend_across_ranks(
-                attend,
-                *(q, *stored, table, limits[0]),
-                key_starts=None if starts is None else starts[0],
-                implementation=layout.implementation,
-                axis_name=layout.axis("cp"),
-            )
-
-        heads = P("dp", None, tp)
-        run = layout.shard_map(local, (heads, spec, P("dp"), _BY_RANK, _BY_RANK), (heads, heads))
-        attended = run(
-            q, tuple(map(cache.stored.get, names)), self._table(cache), self.key_limits, starts
-        )
-        return layout.constrain(attended, P(*layout.rows, tp))
+    def _paging(self, cache: LayerCache) -> tuple[_Operand, _Operand]:
+        return (self._table(cache), P("dp")), (self.key_limits, _BY_RANK)
 
     def _table(self, cache: LayerCache) -> Int[Array, "batch max_pages"]:
         return self.page_tables[cache.memory.retention]

@@ -41,3 +41,19 @@ def attend_across_ranks(
     wide = out.astype(jnp.float32)
     share, lse = merge(jnp.stack([wide, jnp.zeros_like(wide)]), jnp.stack([lse, others]))
     return jax.lax.psum(share, axis_name).astype(out.dtype), lse
+
+
+def attend_with_own_heads(
+    attend: Callable[..., Attended], q: Array, *args: Array, axis_name: str, **kwargs: object
+) -> Attended:
+    """`attend_across_ranks` for ranks that split the heads too: `q` and the result are this rank's.
+
+    Each rank attends to its own keys for every head, and sends the result to the head's owner.
+    """
+    out, lse = attend(jax.lax.all_gather(q, axis_name, axis=2, tiled=True), *args, **kwargs)
+    # One exchange carries both, as bits: a small collective costs its latency, not its bytes.
+    bits = jnp.dtype(f"uint{8 * out.dtype.itemsize}")
+    packed = jnp.concatenate([out.view(bits), lse[..., None].view(bits)], axis=-1)
+    packed = packed.reshape(*q.shape[:2], -1, q.shape[2], packed.shape[-1])
+    outs, lses = jnp.split(jax.lax.all_to_all(packed, axis_name, 2, 0), [out.shape[-1]], axis=-1)
+    return merge(outs.view(out.dtype), lses.view(lse.dtype)[..., 0])

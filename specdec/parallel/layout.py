@@ -15,8 +15,11 @@ from jax.sharding import PartitionSpec as P
 from specdec.errors import SpecdecError, whole_number
 
 AXES = ("dp", "cp", "tp")
-"""A mesh splits requests, positions and weights."""
+"""A mesh splits requests; positions and weights; and weights alone."""
 MAX_DEVICES = 1024
+
+type Axes = str | tuple[str, ...] | None
+"""The mesh axes that split one axis of an array, as a `PartitionSpec` names them."""
 
 _ROLES = dict.fromkeys(("dp", "data", "batch", "replica", "fsdp"), "dp") | dict.fromkeys(
     ("cp", "context", "sequence", "seq", "sp"), "cp"
@@ -69,7 +72,8 @@ class Layout:
         axes: Maps the names of the mesh's axes to "dp", "cp" or "tp". Left out, the usual names
             for the first two mean those, and any other means "tp".
         interleave: Consecutive positions that one rank holds; divides `page_size`.
-        prefill_split: How a prompt's rows are dealt to the context-parallel ranks.
+        prefill_split: How a prompt's rows are dealt to the context-parallel ranks, which then each
+            need all the weights. With None those ranks split the weights instead.
         implementation: The attention back end; None picks the best that fits.
 
     >>> Layout(page_size=16).page_tokens
@@ -80,7 +84,7 @@ class Layout:
     mesh: Mesh | None = None
     axes: InitVar[Mapping[str, str] | None] = None
     interleave: int = 1
-    prefill_split: Literal["zigzag", "round_robin"] | None = "zigzag"
+    prefill_split: Literal["zigzag", "round_robin"] | None = None
     implementation: Any = None
 
     def __post_init__(self, axes: Mapping[str, str] | None) -> None:
@@ -97,12 +101,27 @@ class Layout:
         if self.mesh is not None:
             object.__setattr__(self, "mesh", _with_our_axes(self.mesh, axes or {}))
 
-    def size(self, axis: str) -> int:
-        return 1 if self.mesh is None else self.mesh.shape[axis]
+    def size(self, axes: Axes) -> int:
+        if self.mesh is None or axes is None:
+            return 1
+        return self.mesh.shape[axes] if isinstance(axes, str) else math.prod(map(self.size, axes))
 
     def axis(self, name: str, *, dividing: int = 0) -> str | None:
         """`name`, if that axis has several ranks and they can share `dividing` things evenly."""
         return name if self.size(name) > 1 and dividing % self.size(name) == 0 else None
+
+    def split(self, count: int) -> Axes:
+        """As many of the axes that split weights as can share `count` things evenly.
+
+        "tp" is the outer one, so the heads of one of its ranks are a run that "cp" splits again.
+        """
+        return self.with_cp(self.axis("tp", dividing=count), count)
+
+    def with_cp(self, tp: str | None, count: int) -> Axes:
+        """`tp`, and "cp" too if it splits weights and can share what `tp` leaves of `count`."""
+        if self.prefill_split or not self.axis("cp", dividing=count // self.size(tp)):
+            return tp
+        return (tp, "cp") if tp else "cp"
 
     @property
     def page_tokens(self) -> int:

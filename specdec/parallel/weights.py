@@ -1,33 +1,55 @@
-"""Tensor parallelism: which weights are split over the "tp" axis, and along which of their own."""
+"""Which weights are split over the ranks, and along which of their own axes."""
 
 import jax
+from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from specdec.parallel.experts import ExpertSplit
 from specdec.parallel.layout import Layout
 
 _SPLIT_OUTPUTS = {
     *("q_proj", "k_proj", "v_proj", "q_b_proj", "kv_b_proj"),
+    *("in_proj_qkv", "in_proj_z", "in_proj_qkvz"),
     *("gate_proj", "up_proj", "embed_tokens", "lm_head"),
 }
-_SPLIT_INPUTS = {"o_proj", "down_proj"}
+_SPLIT_INPUTS = {"o_proj", "out_proj", "down_proj", "eh_proj", "fc"}
 
 
-def weight_sharding(layout: Layout, path: str, shape: tuple[int, ...]) -> NamedSharding | None:
-    """Where the weight at a dotted `path` goes. One that does not divide evenly is replicated."""
+def weight_sharding(
+    layout: Layout, path: str, shape: tuple[int, ...], heads: int | None = None
+) -> NamedSharding | None:
+    """Where the weight at a dotted `path` goes. Ranks that cannot share it evenly each have it.
+
+    Args:
+        heads: How many runs of its outputs there are, if a run must stay on one rank.
+    """
     names = set(path.split("."))
-    spec: list[str | None] = [None] * len(shape)
-    if len(shape) > 1 and names & (_SPLIT_OUTPUTS | _SPLIT_INPUTS):
-        axis = -2 if names & _SPLIT_OUTPUTS else -1
-        spec[axis] = layout.axis("tp", dividing=shape[axis])
-    return layout.sharding(P(*spec))
+    outputs = bool(names & _SPLIT_OUTPUTS)
+    if len(shape) < 2 or not (outputs or names & _SPLIT_INPUTS):
+        return layout.sharding(P())
+    size = shape[-2] if outputs else shape[-1]
+    if "experts" in names and len(shape) == 3:
+        split = ExpertSplit.of(layout, shape[0], size)
+        return layout.sharding(split.wide if outputs else split.narrow)
+    axes, stack = layout.split(heads or size), [None] * (len(shape) - 2)
+    return layout.sharding(P(*stack, axes, None) if outputs else P(*stack, None, axes))
 
 
 def shard_weights[M](model: M, layout: Layout) -> M:
     """Spreads a model over the mesh. Weights that are already in place do not move."""
+    if layout.mesh is None:
+        return model
+    by_heads = {
+        id(weight): heads
+        for _, module in nnx.iter_graph(model)
+        for matrix, heads in getattr(module, "read_by_heads", ())
+        for weight in jax.tree.leaves(matrix)
+    }
 
     def place(path: jax.tree_util.KeyPath, weight: jax.Array) -> jax.Array:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
-        return jax.device_put(weight, weight_sharding(layout, name, weight.shape))
+        heads = by_heads.get(id(weight))
+        return jax.device_put(weight, weight_sharding(layout, name, weight.shape, heads))
 
-    return model if layout.mesh is None else jax.tree.map_with_path(place, model)
+    return jax.tree.map_with_path(place, model)
