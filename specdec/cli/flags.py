@@ -12,6 +12,8 @@ from specdec.engine.loading import DEFAULT_TARGET
 from specdec.engine.options import MOST
 from specdec.errors import SpecdecError, whole_number
 from specdec.parallel.layout import MAX_DEVICES, make_mesh
+from specdec.policy.base import Policy
+from specdec.policy.block import BlockVerification
 from specdec.policy.params import SamplingParams
 from specdec.text.chat import ChatOptions
 from specdec.text.files import place, read_text
@@ -20,6 +22,7 @@ from specdec.text.values import checked_text, unpacked
 
 _CPU_DEVICES = 64
 """Each is a thread, and all must meet in every collective."""
+_POLICIES = {"token": Policy, "block": BlockVerification}
 
 
 def add_shared(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
@@ -27,15 +30,7 @@ def add_shared(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     parser.add_argument("--prompts", metavar="FILE", help="JSON, CSV, Parquet, or a .txt of lines")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--trace", action="store_true", help="also give each round's drafts")
-    parser.add_argument("--verbose", action="store_true", help="say what was loaded and chosen")
     add_chat(parser)
-
-    add = parser.add_argument_group("models").add_argument
-    add("--target", default=DEFAULT_TARGET, help="Hub id or folder (default: %(default)s)")
-    add("--drafter", default="auto", help="auto, none, ngram, mtp, a Hub id or a folder")
-    add("--draft-tokens", type=int, metavar="K", help="drafts a round (default: 5; 3 on a CPU)")
-    add("--tree", type=int, nargs=2, metavar=("WIDTH", "NODES"), help="draft a tree of depth K")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32 on a CPU")
 
     add = parser.add_argument_group("sampling").add_argument
     add("--max-new-tokens", type=int, default=max_new_tokens, help="default: %(default)s")
@@ -44,13 +39,31 @@ def add_shared(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add("--top-p", type=float, default=1.0)
     add("--seed", type=int, default=0)
     add("--stop", action="append", default=[], metavar="TEXT", help="may be repeated")
+    add_engine(parser)
+
+
+def add_engine(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--verbose", action="store_true", help="say what was loaded and chosen")
+
+    add = parser.add_argument_group("models").add_argument
+    add("--target", default=DEFAULT_TARGET, help="Hub id or folder (default: %(default)s)")
+    add("--drafter", default="auto", help="auto, none, ngram, mtp, a Hub id or a folder")
+    add("--draft-tokens", type=count_or_auto, metavar="K", help="or auto; default: 5, 3 on a CPU")
+    add("--tree", type=int, nargs=2, metavar=("WIDTH", "NODES"), help="draft a tree of depth K")
+    add("--verify", choices=list(_POLICIES), default="token", help="block keeps more if sampling")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32 on a CPU")
 
     add = parser.add_argument_group("devices").add_argument
     add("--batch-size", type=int, default=8, help="requests at once (default: %(default)s)")
+    add("--max-length", type=int, help="of prompt and output together (default: the model's)")
     add("--memory-budget", type=int, metavar="BYTES", help="for the cache, on each device")
     add("--cp", type=int, default=1, help="ranks for context parallelism")
     add("--cp-interleave", type=int, default=1, help="consecutive positions on one rank")
     add("--tp", type=int, default=1, help="ranks for tensor parallelism")
+
+
+def count_or_auto(text: str) -> int | str:
+    return text if text == "auto" else int(text)
 
 
 def add_chat(parser: argparse.ArgumentParser) -> None:
@@ -106,7 +119,8 @@ def params_of(args: argparse.Namespace) -> SamplingParams:
     return SamplingParams(**{name: getattr(args, name) for name in names})
 
 
-def engine_of(args: argparse.Namespace, requests: int | None = None) -> Engine:
+def engine_of(args: argparse.Namespace, requests: int | None = None, **own: Any) -> Engine:
+    """`own` are options of the command's, which override the flags'."""
     _check(args)
     mesh = None
     if (args.cp, args.tp) != (1, 1):
@@ -116,11 +130,13 @@ def engine_of(args: argparse.Namespace, requests: int | None = None) -> Engine:
             jax.config.update("jax_num_cpu_devices", min(ranks, _CPU_DEVICES))
         mesh = make_mesh(cp=args.cp, tp=args.tp)
     names = ("dtype", "tree", "draft_tokens", "batch_size", "memory_budget", "cp_interleave")
-    options: dict[str, Any] = {name: getattr(args, name) for name in names}
-    options |= {"chat": not args.no_chat, "greedy_only": args.temperature == 0}
+    options: dict[str, Any] = {name: getattr(args, name) for name in (*names, "max_length")}
+    options["policy"] = _POLICIES[args.verify]()
+    if "temperature" in args:  # all its requests are known
+        options |= {"chat": not args.no_chat, "greedy_only": args.temperature == 0}
     if requests == 1:  # the cache is sized for a full batch, and takes time to fill with zeros
         options["batch_size"] = 1
-    return Engine.from_pretrained(args.target, args.drafter, mesh=mesh, **options)
+    return Engine.from_pretrained(args.target, args.drafter, mesh=mesh, **options | own)
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -128,9 +144,11 @@ def _check(args: argparse.Namespace) -> None:
     whole_number("--cp", args.cp)
     whole_number("--tp", args.tp)
     whole_number("batch_size", args.batch_size, most=MOST["batch_size"])
-    if args.draft_tokens is not None and args.drafter != "none":
+    if args.draft_tokens not in (None, "auto") and args.drafter != "none":
         whole_number("draft_tokens", args.draft_tokens, most=MOST["draft_tokens"])
     if args.tree and args.drafter in ("none", "ngram"):
         raise SpecdecError(f"a tree needs a drafter with logits, not {args.drafter}")
+    if args.tree and args.verify == "block":
+        raise SpecdecError("--verify block judges chains, so it rules out --tree")
     if not args.target or not args.drafter:
         raise SpecdecError("--target and --drafter cannot be empty")
