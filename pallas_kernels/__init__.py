@@ -2,6 +2,7 @@
 
 from pallas_kernels.backends import Choice, Implementation, record_choices
 from pallas_kernels.expanded_mla.api import expanded_mla, expanded_mla_implementation
+from pallas_kernels.gated_delta.api import delta_prefill, delta_replay, delta_verify
 from pallas_kernels.gqa.api import gqa_implementation, paged_gqa
 from pallas_kernels.grouped_matmul.api import grouped_matmul
 from pallas_kernels.index_scores.api import index_scores_implementation, paged_index_scores
@@ -17,6 +18,9 @@ __all__ = [
     "Choice",
     "Implementation",
     "QuantizedMatrix",
+    "delta_prefill",
+    "delta_replay",
+    "delta_verify",
     "expanded_mla",
     "expanded_mla_implementation",
     "gqa_implementation",

@@ -1,0 +1,109 @@
+"""The gated delta rule's three operations, against its recurrence in float64."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import delta_prefill, delta_replay, delta_verify
+from pallas_kernels.gated_delta.operands import CARRIED, ZEROS, Saves, Updates
+from tests.kernels.backends import each_backend
+
+WIDTH, SLOTS = 128, 5
+
+backends = each_backend(
+    only=lambda row: row.implementation in ("xla",),
+    slow=lambda row: row.interpreted or (row.implementation, row.dtype) == ("xla", jnp.bfloat16),
+)
+
+
+def make_problem(backend, runs, rows):
+    """Keys are alike, so that rows correct each other. One head forgets fast, another hardly."""
+    rng, key_heads = np.random.default_rng(0), 1 if backend.interpreted else 2
+    heads = 2 * key_heads
+    q, k = rng.standard_normal((2, runs, rows, key_heads, WIDTH)) + 2 * rng.standard_normal(WIDTH)
+    q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
+    v = rng.standard_normal((runs, rows, heads, WIDTH))
+    g, beta = rng.random((2, runs, rows, heads), np.float32)
+    g *= -np.float32([0.01, 6, 0.3, 0][:heads])
+    q, k, v = (x.astype(backend.dtype) for x in (q, k, v))
+    states = rng.standard_normal((SLOTS, heads, WIDTH, WIDTH), np.float32)
+    states[-1] = np.nan  # which -1 would name
+    return q, Updates(k, v, g, beta), states
+
+
+def advanced(state, q, k, v, g, beta):
+    """One row's output, and the state after it."""
+    q, k = (x.astype(float).repeat(len(v) // len(x), axis=0) for x in (q, k))
+    state = np.exp(g.astype(float))[:, None, None] * state
+    u = beta[:, None] * (v.astype(float) - np.einsum("hkv,hk->hv", state, k))
+    state = state + k[..., None] * u[:, None]
+    return np.einsum("hkv,hk->hv", state, q), state
+
+
+def in_order(q, updates, states, sources, saves):
+    out, states, state = np.zeros(updates.v.shape), states.astype(float), None
+    for run, source in enumerate(sources):
+        state = {CARRIED: state, ZEROS: np.zeros_like(states[0])}.get(source, states[source])
+        for row in range(q.shape[1]):
+            out[run, row], state = advanced(state, *(x[run, row] for x in (q, *updates)))
+            states[saves.slots[run][(saves.rows[run] == row) & (saves.slots[run] >= 0)]] = state
+    return out, states
+
+
+def assert_close(found, expected, tolerance, axes):
+    found = np.asarray(found).astype(float)
+    np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
+    error, size = (np.nansum(x**2, axis=axes) ** 0.5 for x in (found - expected, expected))
+    assert (error <= tolerance * size).all(), np.nanmax(error / size)
+
+
+@backends
+def test_prefill_goes_on_from_zeros_a_slot_the_run_before_and_what_it_saved(backend):
+    q, updates, states = make_problem(backend, runs=4, rows=64)
+    updates.g[1, 40:] = updates.beta[1, 40:] = 0
+    updates.g[3, 50, 0] = np.nan
+    sources = np.int32([ZEROS, 0, CARRIED, 1])
+    saves = Saves(
+        *np.int32([[[20, 63], [0, 39], [0, 63], [49, 50]], [[1, -1], [-1, -1], [-1, 0], [2, 3]]])
+    )
+    with backend.context():
+        found = delta_prefill(
+            q, updates, states, sources, saves, implementation=backend.implementation
+        )
+    out, states = in_order(q, updates, states, sources, saves)
+    assert_close(found[0], out, 2 * backend.tolerance, axes=(1, 3))
+    assert_close(found[1], states, 2 * backend.tolerance, axes=(2, 3))
+
+
+@backends
+def test_verification_of_a_chain_and_of_a_tree_with_a_spoilt_branch(backend):
+    parents = np.array([range(-1, 10), [-1, 0, 0, 1, 2, 2, 3, 5, 0, 7, 6]])
+    q, updates, states = make_problem(backend, *parents.shape)
+    updates.g[1, 3] = np.nan
+    ancestry, expected = np.tile(np.eye(11, dtype=bool), (2, 1, 1)), np.zeros(updates.v.shape)
+    after = [{-1: np.zeros_like(states[0])}, {-1: states[2]}]
+    for (run, row), parent in np.ndenumerate(parents):
+        ancestry[run, row] |= ancestry[run, max(parent, 0)]
+        given = (x[run, row] for x in (q, *updates))
+        expected[run, row], after[run][row] = advanced(after[run][parent], *given)
+    with backend.context():
+        out = delta_verify(
+            q,
+            updates,
+            states,
+            np.int32([ZEROS, 2]),
+            ancestry,
+            implementation=backend.implementation,
+        )
+    assert out.dtype == backend.dtype
+    assert_close(out, expected, 2 * backend.tolerance, axes=(1, 3))
+
+
+@backends
+def test_replay_is_in_float32_and_reads_no_row_past_the_last_that_is_saved(backend):
+    q, updates, states = make_problem(backend, runs=3, rows=6)
+    updates.v[0, 5] = updates.k[1] = np.nan
+    sources = np.int32([0, 1, ZEROS])
+    saves = Saves(*np.int32([[[1, 4], [0, 0], [0, 0]], [[0, 2], [-1, -1], [3, -1]]]))
+    with backend.context():
+        found = delta_replay(updates, states, sources, saves, implementation=backend.implementation)
+    assert_close(found, in_order(q, updates, states, sources, saves)[1], 1e-5, axes=(2, 3))
