@@ -12,7 +12,7 @@ from specdec.errors import CheckpointError
 from specdec.families.keys import mla
 from specdec.families.registry import DECODERS
 from specdec.families.target import TargetConfig
-from specdec.layers.config import LayerConfig, MLAConfig
+from specdec.layers.config import GQAConfig, LayerConfig, MLAConfig
 
 FAMILIES = ("llama", "qwen3")
 
@@ -121,7 +121,9 @@ def write_speculators(
 def fits_specforge(config: Eagle3Config) -> bool:
     """SGLang builds one plain Llama layer, and ignores what it has no place for."""
     attention = config.layers[0].attention
-    if len(config.layers) > 1 or config.norm_before_residual or isinstance(attention, MLAConfig):
+    if len(config.layers) > 1 or config.norm_before_residual:
+        return False
+    if not isinstance(attention, GQAConfig) or attention.gated or attention.sinks:
         return False
     return not (attention.qk_norm or attention.qkv_bias or attention.window)
 

@@ -18,6 +18,7 @@ from specdec.drafters.mtp import MTP, MTPConfig
 from specdec.errors import SpecdecError
 from specdec.families.target import FINAL, Target, TargetConfig
 from specdec.layers.config import GQAConfig, LayerConfig
+from specdec.layers.norms import recentred
 from specdec.train.batches import Example
 from specdec.train.recipe import Recipe
 
@@ -104,4 +105,4 @@ def _initialised(build: Callable[..., NeuralDrafter], seed: int) -> NeuralDrafte
         return jax.device_put(values.astype(like.dtype))
 
     shapes = jax.eval_shape(lambda: build(rngs=nnx.Rngs(0), dtype=jnp.float32))
-    return jax.tree.map_with_path(fill, shapes)
+    return recentred(jax.tree.map_with_path(fill, shapes))
