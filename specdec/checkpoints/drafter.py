@@ -120,7 +120,7 @@ def _reading(folder: Path, target: TargetConfig, taps: Sequence[int] | None) -> 
 
 def _method(reading: Reading) -> str:
     method = identify(reading)
-    if reading.taps is not None and method in ("eagle", "mtp", "model", "own"):
+    if reading.taps is not None and method in ("eagle", "mtp", "assistant", "model", "own"):
         raise reading.config.error("taps can be chosen only for EAGLE-3, DFlash and DSpark")
     return method
 

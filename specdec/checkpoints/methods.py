@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from specdec.checkpoints import dflash, eagle, eagle3, mtp, own
+from specdec.checkpoints import assistant, dflash, eagle, eagle3, mtp, own
 from specdec.checkpoints.reading import SECTIONS, TORCHSPEC_DEPTH, Reading
 from specdec.checkpoints.weights import Spelling
+from specdec.drafters.assistant import Assistant, AssistantConfig
 from specdec.drafters.dflash import DFlash, DFlashConfig
 from specdec.drafters.dspark import DSpark, DSparkConfig
 from specdec.drafters.eagle import Eagle, EagleConfig
@@ -24,6 +25,7 @@ CLASSES: dict[type, Any] = {
     DFlashConfig: DFlash,
     DSparkConfig: DSpark,
     MTPConfig: MTP,
+    AssistantConfig: Assistant,
 }
 _READERS: dict[str, Callable[[Reading], Any]] = {
     "eagle": eagle.read,
@@ -31,8 +33,15 @@ _READERS: dict[str, Callable[[Reading], Any]] = {
     "dflash": dflash.read,
     "dspark": partial(dflash.read, dspark=True),
     "mtp": mtp.read,
+    "assistant": assistant.read,
 }
-_KEYS = {"eagle": eagle.KEYS, "eagle3": eagle3.KEYS, "dflash": dflash.KEYS, "dspark": dflash.KEYS}
+_KEYS = {
+    "eagle": eagle.KEYS,
+    "eagle3": eagle3.KEYS,
+    "dflash": dflash.KEYS,
+    "dspark": dflash.KEYS,
+    "assistant": assistant.KEYS,
+}
 # Trainers start from a copy of the target's config, so any decoder's keys may be there.
 _SHARED_KEYS = {
     *(key for family in DECODERS.values() for key in family.keys),
@@ -58,6 +67,7 @@ _ARCHITECTURES = {
     "QwenDFlashDraftModel": "dflash",
     "DSparkDraftModel": "dspark",
     "Qwen3DSparkModel": "dspark",
+    **dict.fromkeys(assistant.ARCHITECTURES, "assistant"),
     mtp.ARCHITECTURE: "mtp",
     own.ARCHITECTURE: "own",
 }
@@ -109,7 +119,7 @@ def identify(reading: Reading) -> str:
 
 
 def spelling(reading: Reading, method: str) -> Spelling:
-    return eagle3.spelling(reading) if method == "eagle3" else dflash.spelling(reading)
+    return {"eagle3": eagle3, "assistant": assistant}.get(method, dflash).spelling(reading)
 
 
 def check_target(reading: Reading) -> None:

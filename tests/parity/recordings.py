@@ -53,6 +53,7 @@ DRAFTERS = [
     "dspark",
     "dspark_reduced",
 ]
+ASSISTANTS = ["gemma4_assistant", "gemma4_unified_assistant"]
 
 
 def untidy(name, shape, salt="", gain=1.5):
@@ -103,6 +104,8 @@ class Recording:
         tensors = {name: untidy(name, size, self.name, gain) for name, size in self.shapes.items()}
         if "d2t" in self.shapes:
             tensors |= vocabulary_map(self.shapes["d2t"][0], self.shapes["t2d"][0])
+        if size := self.shapes.get(name := "masked_embedding.token_ordering"):
+            tensors[name] = np.random.RandomState(0).permutation(size[0])
         return tensors
 
     def write(self, folder):

@@ -14,7 +14,7 @@ from specdec.round.start import init
 from specdec.round.step import step
 from tests.helpers import slow_unless
 from tests.parity import loaded
-from tests.parity.recordings import DRAFTERS, MTP_TARGETS, Recording
+from tests.parity.recordings import ASSISTANTS, DRAFTERS, MTP_TARGETS, Recording
 
 # For each round, the drafts that each of two requests accepts.
 ACCEPTED = np.array([[0, 3], [3, 0], [1, 2], [3, 0], [0, 1], [1, 0]])
@@ -37,7 +37,7 @@ class Steered(Wrapper):
         return draft.replace(tokens=self.tokens.get_value()), caches
 
 
-@pytest.mark.parametrize("name", slow_unless(QUICK, DRAFTERS + MTP_TARGETS))
+@pytest.mark.parametrize("name", slow_unless(QUICK, DRAFTERS + MTP_TARGETS + ASSISTANTS))
 def test_every_depth_of_every_round(name, compilations):
     target, drafter = loaded.pair(name)
     arrays = Recording.load(name).arrays
