@@ -58,7 +58,7 @@ class Options:
     mesh: Mesh | None = None
     mesh_axes: Mapping[str, str] | None = None
     cp_interleave: int = 1
-    prefill_split: Literal["zigzag", "round_robin"] | None = "zigzag"
+    prefill_split: Literal["zigzag", "round_robin"] | None = None
     implementation: Implementation | None = None
     draft_logits: bool = False
 
