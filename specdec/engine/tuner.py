@@ -4,7 +4,6 @@ A length is chosen before its call is sent, from what earlier calls output and h
 It never depends on a draft that is yet to be judged, or that was not, and so sampling stays exact.
 """
 
-import itertools
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -21,8 +20,10 @@ _LONGEST = 7
 """For a drafter with no limit of its own."""
 _MEMORY = 512
 """The rounds over which acceptance is remembered."""
-_CHECK_EVERY = 32
-"""Calls between trials of another length."""
+_TRYING = 0.01
+"""The share of time that may be lost to trying other lengths again."""
+_PAUSE = 0.2
+"""About what it costs, in calls, that two are timed and so overlap with nothing."""
 
 
 def draft_lengths(drafter: Drafter, wanted: int | Literal["auto"] | None) -> tuple[int, ...]:
@@ -52,7 +53,7 @@ class Tuner:
         self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=3))
         self._reached, self._kept = np.zeros((2, self.lengths[-1]))
         self._tokens = self._idle = 0.0
-        self._calls = itertools.count(1)
+        self._savings, self._tried = dict.fromkeys(self.lengths, 0.0), False
 
     def plan(self, width: int, asked: Sequence[int | None]) -> Plan:
         """For a call of `width` rows. It is as long as any of its requests `asked` for."""
@@ -72,11 +73,15 @@ class Tuner:
         if unknown := [n for n in rivals if n not in known]:
             return Plan(unknown[0], timed=True)
 
-        # Costs drift as contexts grow, so the best is timed beside each rival that is.
-        check, step = divmod(next(self._calls), _CHECK_EVERY)
-        if check and step < 2:
-            return Plan(rivals[step and 1 + check % (len(rivals) - 1)], timed=True)
-        return Plan(best, timed=False)
+        for rival in rivals[1:]:
+            self._savings[rival] += _TRYING / len(rivals[1:])
+            loss = self._seconds_a_token(width, rival) / self._seconds_a_token(width, best) - 1
+            if self._savings[rival] >= loss + _PAUSE:
+                self._savings[rival], self._tried = 0, True
+                return Plan(rival, timed=True)
+        # Costs drift as contexts grow, so the best is timed after each rival that is.
+        timed, self._tried = self._tried, False
+        return Plan(best, timed)
 
     def note_time(self, width: int, length: int, seconds_a_round: float) -> None:
         self._seconds[width, length].append(seconds_a_round)
