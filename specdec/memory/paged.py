@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Int
 
 from pallas_kernels import paged_gqa, paged_index_scores, paged_mla, sparse_mla
+from specdec.memory import fp8
 from specdec.memory.kind import LayerCache, Retention
 from specdec.memory.overflow import overflows_first, safe_to_store
 from specdec.memory.view import Entries, Selection, with_sinks
@@ -98,6 +99,7 @@ class PagedView(struct.PyTreeNode):
         return self.starts + self.counts
 
     def write(self, cache: LayerCache, entries: Entries) -> LayerCache:
+        entries = fp8.saturated(entries) if self.layout.cache_dtype else entries
         return self.store(cache, safe_to_store(entries))
 
     def store(self, cache: LayerCache, entries: Entries) -> LayerCache:
@@ -193,7 +195,7 @@ class PagedView(struct.PyTreeNode):
             scores = paged_index_scores(
                 q, weights, keys, table, limits[0], implementation=layout.other_kernels
             )
-            return best_across_ranks(overflows_first(scores, keys.dtype), limits[0], k, layout)
+            return best_across_ranks(overflows_first(scores, q.dtype), limits[0], k, layout)
 
         specs = (P("dp"), P("dp"), pages_spec(layout, heads=1), P("dp"), _BY_RANK)
         run = layout.shard_map(local, specs, P("dp"))

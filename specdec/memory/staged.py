@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Int
 
 from pallas_kernels import merge
+from specdec.memory import fp8
 from specdec.memory.dense import DenseView, masked_attention
 from specdec.memory.kind import LayerCache
 from specdec.memory.overflow import safe_to_store
@@ -54,6 +55,7 @@ class TreeView(struct.PyTreeNode):
         return self.cached.layout
 
     def write(self, cache: LayerCache, entries: Entries) -> LayerCache:
+        entries = fp8.rounded(entries) if self.layout.cache_dtype else entries
         return cache.staging(safe_to_store(entries))
 
     def gqa(

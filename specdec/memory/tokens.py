@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from specdec.errors import whole_number
+from specdec.memory import fp8
 from specdec.memory.kind import Exported, LayerCache, Memory, Page, Retention
 from specdec.memory.paged import PagedView, pages_spec
 from specdec.parallel.layout import Layout
@@ -31,6 +32,7 @@ class Tokens(Memory):
         return cls(tuple((name, Entry(*size)) for name, size in sizes.items()))
 
     def pages(self, layout: Layout, dtype: DTypeLike) -> dict[str, Page]:
+        dtype = fp8.DTYPE if layout.cache_dtype else dtype
         return {
             name: Page((layout.page_tokens, heads * width), dtype, pages_spec(layout, heads))
             for name, (heads, width) in self.entries
@@ -48,7 +50,7 @@ class Tokens(Memory):
 
     def adopt(self, view: PagedView, cache: LayerCache, exported: Exported) -> LayerCache:
         shape, flat = view.positions.shape, exported.per_token
-        return view.store(cache, {n: flat[n].reshape(*shape, *size) for n, size in self.entries})
+        return view.write(cache, {n: flat[n].reshape(*shape, *size) for n, size in self.entries})
 
 
 @dataclass(frozen=True, init=False)

@@ -68,6 +68,7 @@ class Layout:
 
     Attributes:
         page_size: Tokens a page on each context-parallel rank.
+        cache_dtype: "fp8" keeps tokens' entries as `float8_e4m3fn`; None in the model's type.
         mesh: None for one device.
         axes: Maps the names of the mesh's axes to "dp", "cp" or "tp". Left out, the usual names
             for the first two mean those, and any other means "tp".
@@ -81,6 +82,7 @@ class Layout:
     """
 
     page_size: int = 64
+    cache_dtype: Literal["fp8"] | None = None
     mesh: Mesh | None = None
     axes: InitVar[Mapping[str, str] | None] = None
     interleave: int = 1
@@ -90,6 +92,8 @@ class Layout:
     def __post_init__(self, axes: Mapping[str, str] | None) -> None:
         if self.page_size < 1:
             raise SpecdecError(f"page_size must be at least 1, got {self.page_size}")
+        if self.cache_dtype not in ("fp8", None):
+            raise SpecdecError(f"cache_dtype must be 'fp8' or None, got {self.cache_dtype!r}")
         if self.interleave < 1 or self.page_size % self.interleave:
             raise SpecdecError(
                 f"the interleave must divide the page size {self.page_size}, got {self.interleave}"
