@@ -45,7 +45,7 @@ class Rule(NamedTuple):
 
 def exact(logits: Logits, rule: Rule) -> tuple[CutOffs, CutOffs]:
     """Each row's highest logit, which comes free, and the lowest that it keeps."""
-    best = _best(logits)
+    best, _ = shortlist(logits)
     listed, found = _among(best, logits, rule)
     by_count, by_mass = ~found & (rule.top_k > 0), ~found & (rule.top_p < 1)
 
@@ -62,7 +62,7 @@ def exact(logits: Logits, rule: Rule) -> tuple[CutOffs, CutOffs]:
 
 def rough(logits: Logits, rule: Rule) -> tuple[CutOffs, CutOffs]:
     """Close enough for drafts: it lists only the best of each residue class, and never searches."""
-    best = _best(_maxima(logits, _RANKED, axis=-2).max(axis=-2))
+    best, _ = shortlist(_maxima(logits, _RANKED, axis=-2).max(axis=-2))
     return best[..., :1], _among(best, logits, rule)[0]
 
 
@@ -86,18 +86,23 @@ def _maxima(logits: Logits, size: int, axis: int) -> Array:
     return jnp.concatenate(maxima, axis=-2)
 
 
-def _best(logits: Logits) -> Float[Array, "batch rows count"]:
-    """The shortlist, in order. The best n values lie in the n groups with the best maxima."""
-    while logits.shape[-1] > _RANKED:
-        groups = grouped(logits, 1 << ((logits.shape[-1] - 1) // _RANKED).bit_length())
-        chosen = _leaders(_maxima(logits, groups.shape[-1], axis=-1)[..., 0])
-        logits = jnp.take_along_axis(groups, chosen[..., None], -2).reshape(*chosen.shape[:-1], -1)
-    return jnp.take_along_axis(logits, _leaders(logits), -1)
+def shortlist(
+    logits: Logits, count: int = _SHORTLIST
+) -> tuple[Float[Array, "batch rows count"], Int[Array, "batch rows count"]]:
+    """`lax.top_k`, for up to 128. The best n values lie in the n groups with the best maxima."""
+    if logits.shape[-1] <= _RANKED:
+        places = _leaders(logits, count)
+        return jnp.take_along_axis(logits, places, -1), places
+    size = 1 << ((logits.shape[-1] - 1) // _RANKED).bit_length()
+    chosen = _leaders(_maxima(logits, size, axis=-1)[..., 0], count)
+    members = jnp.take_along_axis(grouped(logits, size), chosen[..., None], -2)
+    values, places = shortlist(members.reshape(*chosen.shape[:-1], -1), count)
+    return values, jnp.take_along_axis(chosen, places // size, -1) * size + places % size
 
 
-def _leaders(values: Float[Array, "batch rows few"]) -> Int[Array, "batch rows count"]:
+def _leaders(values: Float[Array, "batch rows few"], count: int) -> Int[Array, "batch rows count"]:
     """The places of the highest values, from the highest down."""
-    places, count = jnp.arange(values.shape[-1]), min(_SHORTLIST, values.shape[-1])
+    places, count = jnp.arange(values.shape[-1]), min(count, values.shape[-1])
     if target_device().platform == "cpu":
         return jax.lax.top_k(values, count)[1]
     # Comparing all pairs is plain fused arithmetic. A sort may become a library call, and one
