@@ -116,6 +116,7 @@ def test_output_and_draft_logits_are_those_of_no_cache(
     assert_no_page_is_held(engine)
 
     if "tp" in mesh:
+        ranks = 2 if options["prefill_split"] else 4
         layer = engine.target.layers[0]
         for weight in layer.self_attn.o_proj.weight[...], layer.mlp.up_proj.weight[...]:
-            assert weight.addressable_shards[0].data.size == weight.size // 2
+            assert weight.addressable_shards[0].data.size == weight.size // ranks
