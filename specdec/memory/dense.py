@@ -80,11 +80,8 @@ class DenseView(struct.PyTreeNode):
         return self.replace(mask=self.among(selection)).mla(q, cache, scale, rank)
 
     def recur(self, cache: LayerCache, inputs: Any) -> tuple[Any, LayerCache]:
-        memory, rows = cache.recurrence, jax.tree.leaves(inputs)[0].shape[:2]
-        state = cache.stored.get("state", jnp.zeros((rows[0], *memory.shape)))
-        fresh = jnp.broadcast_to(self.positions == 0, rows)
-        state, outputs = jax.vmap(memory.along)(state, inputs, fresh)
-        return outputs, cache.storing({"state": state})
+        rows = jax.tree.leaves(inputs)[0].shape[:2]
+        return cache.recurrence.unpaged(cache, inputs, jnp.broadcast_to(self.positions, rows))
 
     def index_scores(
         self, q: Array, weights: Array, keys: Array

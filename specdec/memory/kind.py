@@ -104,8 +104,8 @@ class LayerCache(struct.PyTreeNode):
 
     @property
     def recurrence(self) -> Any:
-        """The layer's memory, which must be a `Recurrent`."""
-        if not hasattr(self.memory, "step"):
+        """The layer's memory, which must be `Stateful`."""
+        if not hasattr(self.memory, "recur"):
             raise SpecdecError(f"recur needs a layer that declares Recurrent, not {self.memory}")
         return self.memory
 

@@ -8,7 +8,6 @@ recurrent layer's inputs always do. Nothing is ever moved or rolled back.
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.sharding import PartitionSpec as P
@@ -30,8 +29,9 @@ class ChainView(PagedView):
     """A pass whose rows each follow the one before."""
 
     def recur(self, cache: LayerCache, inputs: Any) -> tuple[Any, LayerCache]:
-        parents = self.positions - self.starts[:, None] - 1
-        return _recur(self, cache, inputs, parents)
+        batch, rows = self.positions.shape
+        ancestry = jnp.broadcast_to(jnp.tri(rows, dtype=bool), (batch, rows, rows))
+        return cache.recurrence.stage(self, cache, inputs, ancestry)
 
 
 class TreeView(struct.PyTreeNode):
@@ -99,17 +99,7 @@ class TreeView(struct.PyTreeNode):
         )[0]
 
     def recur(self, cache: LayerCache, inputs: Any) -> tuple[Any, LayerCache]:
-        nodes = jnp.arange(self.ancestry.shape[1])
-        parents = jnp.where(self.ancestry & (nodes < nodes[:, None]), nodes, -1).max(axis=-1)
-        return _recur(self.cached, cache, inputs, parents)
-
-
-def _recur(
-    view: PagedView, cache: LayerCache, inputs: Any, parents: Int[Array, "batch nodes"]
-) -> tuple[Any, LayerCache]:
-    cache, rows = cache.staging({"inputs": inputs}), view.positions.shape[1]
-    outputs = cache.recurrence.branching(view, cache, cache.staged["inputs"], parents)
-    return jax.tree.map(lambda x: x[:, -rows:], outputs), cache
+        return cache.recurrence.stage(self.cached, cache, inputs, self.ancestry)
 
 
 def _merged(far: Attended, near: Attended) -> Attended:
