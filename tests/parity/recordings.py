@@ -6,6 +6,7 @@ so the recording scripts and the tests share it.
 """
 
 import json
+import re
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,6 +103,8 @@ class Recording:
     def tensors(self):
         gain = self.facts.get("gain", 1.5)
         tensors = {name: untidy(name, size, self.name, gain) for name, size in self.shapes.items()}
+        for pattern, shift in self.facts.get("shifts", {}).items():
+            tensors |= {name: x + shift for name, x in tensors.items() if re.search(pattern, name)}
         if "d2t" in self.shapes:
             tensors |= vocabulary_map(self.shapes["d2t"][0], self.shapes["t2d"][0])
         if size := self.shapes.get(name := "masked_embedding.token_ordering"):
