@@ -2,23 +2,25 @@
 
 import dataclasses
 import functools
+import math
+from types import EllipsisType
 from typing import Literal, Self
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Num, UInt8, UInt32
+from jaxtyping import Array, Float, Int, Num, UInt8, UInt32
 
 type Element = Literal["e4m3", "int4", "e2m1"]
 type Matrix = Array | QuantizedMatrix
-type Scheme = Literal["fp8", "fp8_block", "int4", "mxfp4", "nvfp4"]
 
 WORDS = 4  # Of one output in one span. Four threads share a row of the tensor cores' operand.
 INT4_ZERO = 8
 
-_E4M3, _E2M1 = jnp.float8_e4m3fn, jnp.float4_e2m1fn
+_E4M3 = jnp.float8_e4m3fn
 
 
 @jax.tree_util.register_dataclass
@@ -41,8 +43,11 @@ class QuantizedMatrix:
     element: Element = dataclasses.field(metadata={"static": True})
     group: int = dataclasses.field(metadata={"static": True})
     """How many consecutive inputs share a scale and a zero, or 0 if there are no such scales."""
-    padding: int = dataclasses.field(metadata={"static": True})
-    """The unused inputs of the last span."""
+    run: int = dataclasses.field(metadata={"static": True})
+    """0 if every span is full. Or else the inputs lie in runs of this many, each of which ends in a
+    span that is not: one run, or after `cut` one for each piece."""
+    dtype: np.dtype = dataclasses.field(default=np.dtype(jnp.bfloat16), metadata={"static": True})
+    """The type of the matrix that it stands for, and so of the rows that a layer gives it."""
 
     @classmethod
     def fp8(
@@ -57,10 +62,10 @@ class QuantizedMatrix:
         *stack, outputs, inputs = weight.shape
         codes = lax.bitcast_convert_type(weight, jnp.uint8)
         if block is None:
-            return cls._of("e4m3", codes, output_scales=scales)
+            return cls.from_codes("e4m3", codes, output_scales=scales)
         chex.assert_shape(scales, (*stack, -(-outputs // block[0]), -(-inputs // block[1])))
         scales = jnp.repeat(scales, block[0], axis=-2)[..., :outputs, :]
-        return cls._of("e4m3", codes, scales, block[1])
+        return cls.from_codes("e4m3", codes, scales, block[1])
 
     @classmethod
     def int4(
@@ -72,7 +77,7 @@ class QuantizedMatrix:
     ) -> Self:
         """`(nibble - zero) * scale`. In every 4-bit format the low nibble is the earlier input."""
         chex.assert_type(scales, float)
-        return cls._of("int4", _nibbles(packed), scales, group, zeros)
+        return cls.from_codes("int4", _nibbles(packed), scales, group, zeros)
 
     @classmethod
     def mxfp4(
@@ -82,7 +87,7 @@ class QuantizedMatrix:
     ) -> Self:
         """E2M1 weights, times `2 ** (exponent - 127)`."""
         chex.assert_type(exponents, jnp.uint8)
-        return cls._of("e2m1", _nibbles(packed), exponents, 32)
+        return cls.from_codes("e2m1", _nibbles(packed), exponents, 32)
 
     @classmethod
     def nvfp4(
@@ -93,10 +98,10 @@ class QuantizedMatrix:
     ) -> Self:
         """E2M1 weights, times E4M3 `scales`, times what broadcasts to `[*stack, outputs, 1]`."""
         chex.assert_type(scales, _E4M3)
-        return cls._of("e2m1", _nibbles(packed), scales, 16, output_scales=matrix_scale)
+        return cls.from_codes("e2m1", _nibbles(packed), scales, 16, output_scales=matrix_scale)
 
     @classmethod
-    def _of(
+    def from_codes(
         cls,
         element: Element,
         codes: Array,
@@ -105,6 +110,7 @@ class QuantizedMatrix:
         zeros: Array | None = None,
         output_scales: Array | None = None,
     ) -> Self:
+        """Any format, from a byte for each code. All arrays begin `[*stack, outputs]`."""
         *rows, inputs = codes.shape
         if scales is not None:
             grouped = [x for x in (scales, zeros) if x is not None]
@@ -118,13 +124,51 @@ class QuantizedMatrix:
             output_scales,
             element,
             group,
-            -inputs % span(element),
+            inputs if inputs % span(element) else 0,
         )
 
     @property
     def shape(self) -> tuple[int, ...]:
         *stack, spans, words = self.codes.shape
-        return *stack, words // WORDS, spans * span(self.element) - self.padding
+        run = self.run or span(self.element)
+        return *stack, words // WORDS, spans // -(-run // span(self.element)) * run
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """The same codes and scales, standing for a matrix of another type."""
+        return dataclasses.replace(self, dtype=jnp.dtype(dtype))
+
+    def __getitem__(self, outputs: Int[Array | np.ndarray, " chosen"] | EllipsisType) -> Self:
+        """Some outputs of a single matrix, still quantised."""
+        if isinstance(outputs, EllipsisType):
+            return self
+        chex.assert_rank(self.codes, 2)
+        grouped = dataclasses.replace(self, codes=None)  # type: ignore[arg-type]
+        codes = self.codes.reshape(len(self.codes), -1, WORDS)[:, outputs]
+        chosen = jax.tree.map(lambda x: x[..., outputs], grouped)
+        return dataclasses.replace(chosen, codes=codes.reshape(len(codes), -1))
+
+    def cut(self, pieces: int) -> Self:
+        """The same weights, held so that an equal share of each array is a share of the inputs.
+
+        Groups that a cut would cross get their scales again at a finer grain, which is exact.
+        """
+        inputs, cut = self.shape[-1], self
+        chex.assert_is_divisible(inputs, pieces)
+        share = inputs // pieces
+        if pieces > 1 and self.group and share % self.group:
+            group = math.gcd(self.group, share)
+            owners = np.arange(0, inputs, group) // self.group
+            scales, zeros = jax.tree.map(lambda x: x[..., owners, :], (self.scales, self.zeros))
+            cut = dataclasses.replace(cut, scales=scales, zeros=zeros, group=group)
+        if share % (self.run or span(self.element)):
+            run = share if share % span(self.element) else 0
+            codes = _pack(self._unpadded(_unpack(self.codes, self.element)), self.element, pieces)
+            cut = dataclasses.replace(cut, codes=codes, run=run)
+        return cut
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> Float[Array, "*stack outputs inputs"]:
         """The weights, computed in float32 and rounded once."""
@@ -133,7 +177,7 @@ class QuantizedMatrix:
         def spread(grouped: Array) -> Array:
             return jnp.repeat(grouped.mT.astype(jnp.float32), self.group, axis=-1)[..., :inputs]
 
-        weights = code_values(self.codes, self.element)[..., :inputs]
+        weights = self._unpadded(code_values(self.codes, self.element))
         if self.element == "int4":
             weights -= INT4_ZERO if self.zeros is None else spread(self.zeros)
         if self.scales is not None:
@@ -141,6 +185,12 @@ class QuantizedMatrix:
         if self.output_scales is not None:
             weights *= self.output_scales[..., None]
         return weights.astype(dtype)
+
+    def _unpadded(self, x: Array) -> Array:
+        if not self.run:
+            return x
+        runs = x.reshape(*x.shape[:-1], self.shape[-1] // self.run, -1)
+        return runs[..., : self.run].reshape(self.shape)
 
 
 def span(element: Element) -> int:
@@ -154,25 +204,31 @@ def _shifts(element: Element) -> Array:
     return fields[:, None, None] + jnp.arange(0, 32, 16, dtype=jnp.uint32)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _pack(codes: UInt8[Array, "*stack outputs inputs"], element: Element) -> Array:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _pack(codes: UInt8[Array, "*stack outputs inputs"], element: Element, runs: int = 1) -> Array:
     *stack, outputs, inputs = codes.shape
-    codes = jnp.pad(codes, [*(len(stack) + 1) * [(0, 0)], (0, -inputs % span(element))])
+    padding = [*(len(stack) + 2) * [(0, 0)], (0, -(inputs // runs) % span(element))]
+    codes = jnp.pad(codes.reshape(*stack, outputs, runs, -1), padding)
     fields = codes.reshape(*stack, outputs, -1, span(element) // 8, WORDS, 2).astype(jnp.uint32)
     words = (fields << _shifts(element)).sum(axis=(-3, -1), dtype=jnp.uint32)
     return words.swapaxes(-3, -2).reshape(*stack, -1, outputs * WORDS)
+
+
+def _unpack(codes: Array, element: Element) -> UInt8[Array, "*stack outputs inputs"]:
+    words = codes.reshape(*codes.shape[:-1], -1, 1, WORDS, 1).swapaxes(-5, -4)
+    fields = (words >> _shifts(element)).astype(jnp.uint8).reshape(*words.shape[:-4], -1)
+    return fields if element == "e4m3" else fields & 15
 
 
 def code_values(
     codes: UInt32[Array, "*stack spans outputs*4"], element: Element
 ) -> Float[Array, "*stack outputs inputs"]:
     """What the codes stand for, before any zero or scale, in float32."""
-    words = codes.reshape(*codes.shape[:-1], -1, 1, WORDS, 1).swapaxes(-5, -4)
-    fields = (words >> _shifts(element)).astype(jnp.uint8).reshape(*words.shape[:-4], -1)
+    fields = _unpack(codes, element)
     if element == "e4m3":
         return lax.bitcast_convert_type(fields, _E4M3).astype(jnp.float32)
     if element == "int4":
-        return (fields & 15).astype(jnp.float32)
+        return fields.astype(jnp.float32)
     # E2M1 is a corner of E4M3, which every platform can convert.
     moved = (fields & 8) << 4 | (fields & 7) << 2
     return lax.bitcast_convert_type(moved, _E4M3).astype(jnp.float32) * 64
@@ -191,7 +247,7 @@ def _nibbles(packed: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="scheme")
-def quantize(matrix: Float[Array, "*stack outputs inputs"], scheme: Scheme) -> QuantizedMatrix:
+def quantize(matrix: Float[Array, "*stack outputs inputs"], scheme: str) -> QuantizedMatrix:
     """Rounds each weight to the nearest that `scheme` can hold, with no calibration.
 
     "fp8" has a scale for each output, "fp8_block" and "int4" one for every 128 inputs of it.
@@ -213,7 +269,7 @@ def quantize(matrix: Float[Array, "*stack outputs inputs"], scheme: Scheme) -> Q
         return ratios.reshape(padded.shape)[..., :inputs]
 
     def e2m1(scales: Array) -> Array:
-        rounded = over(scales, 6).astype(_E2M1).astype(jnp.float32)
+        rounded = over(scales, 6).astype(jnp.float4_e2m1fn).astype(jnp.float32)
         bits = lax.bitcast_convert_type((rounded / 64).astype(_E4M3), jnp.uint8)
         return bits >> 4 & 8 | bits >> 2 & 7
 
@@ -226,12 +282,14 @@ def quantize(matrix: Float[Array, "*stack outputs inputs"], scheme: Scheme) -> Q
         case "int4":
             scales = (peaks / 7.5).astype(jnp.bfloat16)
             codes = jnp.minimum(jnp.round(over(scales, 8)), 7) + INT4_ZERO
-            return QuantizedMatrix._of("int4", codes.astype(jnp.uint8), scales, group)
+            return QuantizedMatrix.from_codes("int4", codes.astype(jnp.uint8), scales, group)
         case "mxfp4":
             exponents = (jnp.frexp(peaks / 7)[1] + 127).astype(jnp.uint8)
-            return QuantizedMatrix._of("e2m1", e2m1(scale_values(exponents)), exponents, group)
+            return QuantizedMatrix.from_codes(
+                "e2m1", e2m1(scale_values(exponents)), exponents, group
+            )
         case "nvfp4":
             whole = peaks.max(axis=-1, keepdims=True) / (6 * 448)
             scales = jnp.clip(peaks / (6 * whole), 2.0**-9, 448).astype(_E4M3)
             codes = e2m1(scales.astype(jnp.float32) * whole)
-            return QuantizedMatrix._of("e2m1", codes, scales, group, output_scales=whole)
+            return QuantizedMatrix.from_codes("e2m1", codes, scales, group, output_scales=whole)

@@ -21,7 +21,7 @@ def grouped_matmul(
 ) -> Float[Array, "rows outputs"]:
     """Multiplies the first `group_sizes[0]` rows by `matrices[0].T`, the next by the second, ...
 
-    The sizes must add up to the number of rows. A matrix with no rows is never read.
+    Rows after the last group give anything, NaN included. A matrix with no rows is never read.
     """
     groups, _, inputs = matrices.shape
     chex.assert_equal((groups, inputs), (len(group_sizes), rows.shape[1]))

@@ -51,6 +51,8 @@ def unsupported(rows: Shaped, matrix: Matrix | Shaped) -> str | None:
         return f"needs bfloat16 rows for quantised weights, not {rows.dtype}"
     elif matrix.group % RUN and matrix.group not in (8, 16, 32, 64):
         return f"needs groups of 8, 16, 32, 64 or a multiple of {RUN}, not {matrix.group}"
+    elif matrix.run not in (0, matrix.shape[-1]):
+        return "needs one piece of a matrix that was cut for ranks, not all of them"
     return None
 
 

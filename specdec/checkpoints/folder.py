@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 from specdec.checkpoints.multimodal import text_config
-from specdec.checkpoints.quantized import scale_block
 from specdec.checkpoints.safetensor import lacks_checksums, write_safetensors
+from specdec.checkpoints.schemes import check_modelopt, read_scheme
 from specdec.checkpoints.source import TOKENIZER_FILES, Source
 from specdec.errors import CheckpointError
 from specdec.families.keys.json_config import JsonConfig
@@ -47,9 +47,8 @@ def read_config(folder: Path) -> JsonConfig:
     if version == 1 and any("kv_lora_rank" in decoder for decoder in decoders):
         config = config.over({LATENT_EPS: 1e-6})  # which that format took for every family
     if (path := folder / "hf_quant_config.json").exists():  # where ModelOpt states it
-        stated = JsonConfig.read(path).section("quantization").values
-        scale_block(JsonConfig({"quantization_config": stated}, str(path)))
-    scale_block(config)
+        check_modelopt(JsonConfig.read(path))
+    read_scheme(config)
     return config
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels.rounding import Scheme
 from specdec.checkpoints import mtp as mtp_format
 from specdec.checkpoints import multimodal
 from specdec.checkpoints.folder import check_writable, read_config, write_folder
@@ -23,6 +24,7 @@ from specdec.families.keys.json_config import JsonConfig
 from specdec.families.keys.unknown import check_keys
 from specdec.families.registry import FAMILIES, read_target
 from specdec.families.target import Target, TargetConfig
+from specdec.layers.quantization import check_scheme
 
 _IS_DRAFTER = "this checkpoint is a drafter, not a target"
 _DRAFTER_KEYS = ("speculators_model_type", "draft_vocab_size", "dflash_config", "target_layer_ids")
@@ -30,7 +32,11 @@ _KEYS = {"vocab_size", "tie_word_embeddings", "quantization_config", "is_causal"
 
 
 def load_target(
-    source: Source, *, dtype: DTypeLike | None = None, place: Place | None = None
+    source: Source,
+    *,
+    dtype: DTypeLike | None = None,
+    place: Place | None = None,
+    quantize: Scheme | None = None,
 ) -> Target:
     """Loads a model from a Hub id or a folder, with no conversion step.
 
@@ -39,6 +45,8 @@ def load_target(
         dtype: By default float32 on CPU, and elsewhere the checkpoint's 16-bit type or bfloat16.
         place: Maps a weight's path and shape to its sharding. Each process then reads only the
             slices that its devices hold.
+        quantize: Rounds the linear layers and experts as they load: "fp8", "fp8_block", "int4",
+            "mxfp4" or "nvfp4". Those that are stored quantised stay as they are.
 
     Raises:
         CheckpointError: The checkpoint is missing, damaged or unsupported.
@@ -49,6 +57,7 @@ def load_target(
     ...     load_target(save_target(tiny_target("qwen3"), folder), dtype="bfloat16").dtype
     dtype(bfloat16)
     """
+    check_scheme(quantize)
     dtype, found = None if dtype is None else weight_type(dtype), find(source)
     model = read_target_config(found.folder)
     folder = found.fetch_weights()
@@ -69,7 +78,7 @@ def load_target(
     build = partial(
         family.build, read_target(config, tied=tied, eos_ids=model.eos_ids), dtype=dtype
     )
-    return fill(build, tensors, where=folder, place=place, spelling=spelling)
+    return fill(build, tensors, where=folder, place=place, spelling=spelling, scheme=quantize)
 
 
 def read_target_config(folder: Path) -> TargetConfig:
@@ -87,6 +96,7 @@ def save_target(target: Target, folder: Source, *, mtp: MTP | None = None) -> Pa
     """Writes a model, and optionally its MTP layer, as transformers does. No tokenizer is saved.
 
     The folder must be new, empty, or hold a target that specdec saved, which is replaced.
+    Quantised weights are written widened, in the model's type.
 
     >>> import tempfile
     >>> from specdec.testing import tiny_target

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from specdec.checkpoints.pickles import read_pickle
-from specdec.checkpoints.quantized import scale_block, with_scales
+from specdec.checkpoints.quantized import weight_name, with_scales
 from specdec.checkpoints.safetensor import read_safetensors
+from specdec.checkpoints.schemes import read_scheme
 from specdec.errors import CheckpointError
 from specdec.families.keys.json_config import JsonConfig
 
@@ -37,7 +38,11 @@ def whole(tensor: Tensor) -> np.ndarray:
 
 
 def same(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and np.array_equal(whole(a), whole(b))
+    """Compares two matrices a few rows at a time, since either may be widened as it is read."""
+    if a.shape != b.shape or len(a.shape) != 2:
+        return False
+    runs = (np.s_[start : start + 1024, :] for start in range(0, a.shape[0], 1024))
+    return all(np.array_equal(a[rows], b[rows]) for rows in runs)
 
 
 @dataclass(frozen=True)
@@ -60,18 +65,20 @@ class Stacked:
 
 @dataclass(frozen=True)
 class Transposed:
+    """Each matrix of a stack, or a single one."""
+
     stored: Tensor
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.stored.shape[::-1]
+        return *self.stored.shape[:-2], *self.stored.shape[:-3:-1]
 
     @property
     def dtype(self) -> np.dtype:
         return self.stored.dtype
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        return self.stored[index[::-1]].T
+        return self.stored[*index[:-2], *index[:-3:-1]].swapaxes(-1, -2)
 
 
 @dataclass(frozen=True)
@@ -99,10 +106,14 @@ class Half:
 def read_tensors(
     folder: Path, config: JsonConfig, wanted: Callable[[str], bool] = lambda name: True
 ) -> dict[str, Tensor]:
-    """The `wanted` tensors, with any scales folded in. A shard with none of them may be absent."""
-    block, path = scale_block(config), _weights_file(folder)
-    stored = (_read_shards if path.suffix == ".json" else _read_file)(path, wanted)
-    return {**with_scales({name: x for name, x in stored.items() if wanted(name)}, block)}
+    """The `wanted` tensors, joined to any scales. A shard with none of them may be absent."""
+    grains, path = read_scheme(config), _weights_file(folder)
+
+    def is_needed(name: str) -> bool:
+        return wanted(weight_name(name))
+
+    stored = (_read_shards if path.suffix == ".json" else _read_file)(path, is_needed)
+    return with_scales({name: x for name, x in stored.items() if is_needed(name)}, grains)
 
 
 def tensor_names(folder: Path) -> list[str]:

@@ -2,10 +2,12 @@
 
 A weight's path is its attributes joined by dots, such as `layers.0.mlp.up_proj.weight`. A format
 says how it spells each path. Routed experts are one array here. On disk they are one tensor each,
-or stacked with each gate above its up.
+or stacked with each gate above its up. A matrix that is stored quantised stays so.
 """
 
+import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -14,11 +16,19 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from specdec.checkpoints.tensors import Half, Stacked, Tensor
+from pallas_kernels import QuantizedMatrix
+from pallas_kernels.quantized import Element, Matrix
+from pallas_kernels.rounding import Scheme, quantize
+from specdec.checkpoints.quantized import Quantized, joined
+from specdec.checkpoints.tensors import Half, Stacked, Tensor, Transposed
 from specdec.errors import CheckpointError
-from specdec.layers.moe import PerExpert
+from specdec.layers.moe import PerExpert, TurnedStack
+from specdec.layers.quantization import is_worth_rounding, matrices, widen
+from specdec.parallel.layout import outside_any_mesh
+from specdec.parallel.matrices import divided, input_ranks, put_matrix
 
 type Place = Callable[[str, tuple[int, ...]], jax.sharding.Sharding | None]
 """Given a weight's path and shape, where it goes. None is the default device."""
@@ -35,6 +45,7 @@ def weight_type(dtype: DTypeLike) -> np.dtype:
     return jnp.dtype(name)
 
 
+@outside_any_mesh()
 def fill[M: nnx.Module](
     build: Callable[..., M],
     tensors: Mapping[str, Tensor],
@@ -42,10 +53,12 @@ def fill[M: nnx.Module](
     where: object,
     place: Place | None,
     spelling: Spelling = str,
+    scheme: Scheme | None = None,
 ) -> M:
-    """Builds `build(rngs=...)` from exactly these tensors, with no compilation.
+    """Builds `build(rngs=...)` from exactly these tensors. Only quantised ones compile anything.
 
-    Every name and shape is checked before any data is read.
+    Every name and shape is checked before any data is read. With a `scheme`, the matrices that are
+    not stored quantised are rounded to it, one at a time.
     """
     module = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
     weights = _weights(module)
@@ -57,10 +70,17 @@ def fill[M: nnx.Module](
     }
     check_tensors(tensors, expected, where)
 
+    multiplied = matrices(module)
     for path, weight in weights.items():
-        tensor = stored[path].joined([tensors[name] for name in stored[path].names])
+        tensor = joined([tensors[name] for name in stored[path].names], stored[path].join)
         sharding = None if place is None else place(path, tuple(weight.shape))
-        weight.set_value(on_device(tensor, weight.dtype, sharding))
+        if path in multiplied and isinstance(tensor, Quantized):
+            value = _packed_on_device(tensor, sharding).astype(weight.dtype)
+        else:
+            value = on_device(tensor, weight.dtype, sharding)
+            if scheme and path in multiplied and is_worth_rounding(value):
+                value = jax.block_until_ready(put_matrix(quantize(value, scheme), sharding))
+        weight.set_value(value)
     return module
 
 
@@ -86,12 +106,15 @@ def named_tensors(
     spelling: Spelling = str,
     stacked: bool = False,
 ) -> dict[str, np.ndarray]:
-    """The reverse of `fill`. With weights on several hosts, every process must call it."""
+    """The reverse of `fill`, but widened. With weights on several hosts, all must call it."""
     tensors: dict[str, np.ndarray] = {}
     for path, weight in _weights(module).items():
-        is_router = ".mlp.gate." in path  # rounding it would change which experts run
+        # Rounding a router would change which experts run.
+        is_router = ".mlp.gate." in path or ".mlp.router." in path
         value = rounded(path, on_host(weight.get_value()), None if is_router else dtype)
-        if stacked:
+        if isinstance(weight, TurnedStack):
+            tensors[spelling(path)] = value.swapaxes(1, 2)
+        elif stacked:
             tensors[spelling(path)] = value
         else:
             parts = value if isinstance(weight, PerExpert) else [value]
@@ -113,7 +136,8 @@ def rounded(name: str, value: np.ndarray, dtype: DTypeLike | None) -> np.ndarray
     return result
 
 
-def on_host(array: jax.Array | np.ndarray) -> np.ndarray:
+def on_host(array: Matrix | np.ndarray) -> np.ndarray:
+    array = widen(array) if isinstance(array, QuantizedMatrix) else array
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         return multihost_utils.process_allgather(array, tiled=True)
     return np.asarray(array)
@@ -139,13 +163,17 @@ class _Stored(NamedTuple):
 
     names: list[str]
     shape: tuple[int, ...]
-    joined: Callable[[list[Tensor]], Tensor] = itemgetter(0)
+    join: Callable[[list[Tensor]], Tensor] = itemgetter(0)
 
 
 def _stored(name: str, weight: nnx.Variable, tensors: Mapping[str, Tensor]) -> _Stored:
     if not isinstance(weight, PerExpert):
         return _Stored([name], tuple(weight.shape))
     (experts, _, matrix), (count, rows, columns) = name.rpartition("."), weight.shape
+    if isinstance(weight, TurnedStack):
+        if isinstance(tensors.get(name), Quantized):
+            return _Stored([name], (count, rows, columns))
+        return _Stored([name], (count, columns, rows), lambda parts: Transposed(parts[0]))
     gate_up, down = f"{experts}.gate_up_proj", f"{experts}.down_proj"
     if gate_up not in tensors and down not in tensors:
         return _Stored(_names(name, weight), (rows, columns), Stacked)
@@ -168,3 +196,31 @@ def on_device(tensor: Tensor, dtype: np.dtype, sharding: jax.sharding.Sharding |
     if sharding is None:
         return jax.device_put(read((slice(None),) * len(tensor.shape)))
     return jax.make_array_from_callback(tensor.shape, sharding, read)
+
+
+def _packed_on_device(tensor: Quantized, sharding: jax.sharding.Sharding | None) -> Any:
+    """Each rank reads its own codes and scales, and packs them as the kernels want them."""
+    named = sharding if isinstance(sharding, NamedSharding) else None
+    ndim, by_output = len(tensor.shape), sharding
+    if named is not None:
+        by_output = named.update(spec=jax.P(*named.spec[: ndim - 1]))
+        if (ranks := input_ranks(named.mesh, named.spec, ndim)) > 1:
+            tensor = tensor.in_groups_of(math.gcd(tensor.group, tensor.shape[-1] // ranks))
+    parts = (tensor.codes, sharding), (tensor.scales, sharding), (tensor.output_scales, by_output)
+    arrays = [None if x is None else on_device(x, x.dtype, where) for x, where in parts]
+    # Waiting lets go of the unpacked codes before the next weight's are read.
+    return jax.block_until_ready(_packed(arrays, tensor.element, tensor.group, named))
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _packed(arrays: list[Any], element: Element, group: int, named: NamedSharding | None) -> Any:
+    def pack(codes: Any, scales: Any, output_scales: Any) -> QuantizedMatrix:
+        return QuantizedMatrix.from_codes(element, codes, scales, group, None, output_scales)
+
+    if named is None:
+        return pack(*arrays)
+    mesh, spec = named.mesh, named.spec
+    whole = (None if x is None else jnp.zeros(x.shape, x.dtype) for x in arrays)
+    specs = divided(pack(*whole), mesh, spec)[1]
+    given = spec, spec, jax.P(*spec[: arrays[0].ndim - 1])
+    return jax.shard_map(pack, mesh=mesh, in_specs=given, out_specs=specs)(*arrays)

@@ -1,4 +1,4 @@
-"""Matrices as checkpoints store them: `[out, in]`, under the name `weight`."""
+"""Matrices as checkpoints store them: `[out, in]`, under the name `weight`, perhaps quantised."""
 
 import itertools
 import math
@@ -10,9 +10,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import thin_matmul, thin_matmul_implementation
+from pallas_kernels import QuantizedMatrix, thin_matmul, thin_matmul_implementation
 from pallas_kernels.backends import target_device
 from pallas_kernels.products import einsum
+from pallas_kernels.quantized import Matrix
 from specdec.layers.norms import LayerNorm, RMSNorm
 from specdec.parallel.layout import Layout
 
@@ -21,10 +22,16 @@ _FEW_ROWS = 48
 
 def project(
     x: Float[Array, "... inputs"],
-    weight: Float[Array, "out inputs"],
+    weight: Float[Array, "out inputs"] | QuantizedMatrix,
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "... out"]:
+    """`x @ weight.T`, in `dtype` or else the weight's."""
     x, count = x.astype(weight.dtype), math.prod(x.shape[:-1])
+    if isinstance(weight, QuantizedMatrix):
+        rows = x.reshape(count, x.shape[-1])
+        if thin_matmul_implementation(rows, [weight]).name != "xla":
+            return thin_matmul(rows, [weight], dtype=dtype).reshape(*x.shape[:-1], -1)
+        x, weight = widened(x, weight)
     if count == 1 and dtype not in (None, x.dtype) and target_device().platform == "gpu":
         # For one row cuBLAS has no product with a wider result, so XLA would widen the weight.
         rows = jax.lax.optimization_barrier(jnp.tile(x.reshape(1, -1), (8, 1)))
@@ -36,6 +43,17 @@ def project(
     rows = jnp.pad(x.reshape(count, -1), ((0, -count % 8 if count > 4 else 0), (0, 0)))
     out = jax.lax.optimization_barrier(einsum("oi,ri->or", weight, rows, dtype))
     return out.T[:count].reshape(*x.shape[:-1], -1)
+
+
+def widened(x: Array, weight: Matrix) -> tuple[Array, Array]:
+    """`x`, and the weight as an array for a product with it, which must use the `x` given back.
+
+    Tying the two keeps XLA from widening every layer at once, or ahead of the decode loop.
+    """
+    if not isinstance(weight, QuantizedMatrix):
+        return x, weight
+    x, tied = jax.lax.optimization_barrier((x, weight))
+    return x, tied.dequantize(weight.dtype)
 
 
 def random_matrix(shape: tuple[int, ...], rngs: nnx.Rngs, dtype: DTypeLike) -> Array:
@@ -126,7 +144,7 @@ def _by_kernel(
     out = thin_matmul(
         x.astype(rows.dtype).reshape(rows.shape),
         matrices,
-        norm=None if norm is None else (norm.weight[...], norm.eps),
+        norm=None if norm is None else (norm.gain, norm.eps),
         gated=gated,
         residual=None if residual is None else residual.reshape(rows.shape[0], -1),
         ahead=[linear.weight[...] for linear in ahead],

@@ -1,20 +1,22 @@
 """The feed-forward blocks: SwiGLU, and DeepSeek's mixture of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import grouped_matmul
+from pallas_kernels.quantized import Matrix
 from specdec.layers.config import MLPConfig, MoEConfig
 from specdec.layers.linear import Linear, project, project_onto, random_matrix, swiglu
 from specdec.layers.norms import RMSNorm
+from specdec.parallel.experts import ExpertSplit
 from specdec.parallel.layout import Layout
+from specdec.parallel.matrices import divided
 
 
 class MLP(nnx.Module):
@@ -76,6 +78,10 @@ class PerExpert(nnx.Param):
     """A matrix for each routed expert, along a first axis."""
 
 
+class TurnedStack(PerExpert):
+    """Checkpoints hold it as one tensor: `[experts, in, out]`, unless that is quantised."""
+
+
 class Experts(nnx.Module):
     """The routed experts' matrices, stacked."""
 
@@ -97,23 +103,84 @@ class Experts(nnx.Module):
         weights: Float[Array, "batch rows chosen"],
         layout: Layout,
     ) -> Float[Array, "batch rows hidden"]:
-        # Each rank holds a slice of every expert, so routing cannot unbalance the ranks.
-        tp = layout.axis("tp", dividing=self.gate_proj.shape[1])
+        def expand(
+            rows: Array, experts: Array, matmul: Callable, gate: Matrix, up: Matrix
+        ) -> Array:
+            return self.activation(matmul(rows, gate)) * matmul(rows, up)
 
-        def local(x: Array, chosen: Array, weights: Array, *matrices: Array) -> Array:
-            gate, up, down = matrices
-            order = jnp.argsort(chosen.ravel())
-            sizes = (chosen.reshape(-1, 1) == jnp.arange(len(gate))).sum(axis=0)
-            matmul = partial(grouped_matmul, group_sizes=sizes, implementation=layout.other_kernels)
-            rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
-            rows = matmul(self.activation(matmul(rows, gate)) * matmul(rows, up), down)
-            rows = rows[jnp.argsort(order)].reshape(*chosen.shape, -1)
-            out = (rows * weights[..., None]).sum(axis=-2).astype(x.dtype)
-            return jax.lax.psum(out, tp) if tp else out
+        wide = self.gate_proj[...], self.up_proj[...]
+        return _routed(x, chosen, weights, layout, expand, wide, self.down_proj[...])
 
-        rows, wide, narrow = layout.rows, P(None, tp), P(None, None, tp)
-        run = layout.shard_map(local, (rows, rows, rows, wide, wide, narrow), rows)
-        return run(x, chosen, weights, self.gate_proj[...], self.up_proj[...], self.down_proj[...])
+
+class ClampedExperts(nnx.Module):
+    """gpt-oss's, which have biases and a clamp. Each gate is the output just before its up."""
+
+    def __init__(self, config: MoEConfig, hidden: int, *, rngs: nnx.Rngs, dtype: DTypeLike):
+        experts, width, self.limit = config.experts, config.width, config.limit
+        self.gate_up_proj = TurnedStack(random_matrix((experts, 2 * width, hidden), rngs, dtype))
+        self.gate_up_proj_bias = nnx.Param(jnp.zeros((experts, 2 * width), dtype))
+        self.down_proj = TurnedStack(random_matrix((experts, hidden, width), rngs, dtype))
+        self.down_proj_bias = nnx.Param(jnp.zeros((experts, hidden), dtype))
+
+    def __call__(
+        self,
+        x: Float[Array, "batch rows hidden"],
+        chosen: Int[Array, "batch rows chosen"],
+        weights: Float[Array, "batch rows chosen"],
+        layout: Layout,
+    ) -> Float[Array, "batch rows hidden"]:
+        limit = jnp.inf if self.limit is None else self.limit
+
+        def expand(
+            rows: Array, experts: Array, matmul: Callable, both: Matrix, bias: Array
+        ) -> Array:
+            pairs = matmul(rows, both) + bias[experts]
+            gate, up = jnp.minimum(pairs[:, ::2], limit), jnp.clip(pairs[:, 1::2], -limit, limit)
+            return (up + 1) * gate * jax.nn.sigmoid(1.702 * gate)
+
+        wide = self.gate_up_proj[...], self.gate_up_proj_bias[...]
+        out = _routed(x, chosen, weights, layout, expand, wide, self.down_proj[...])
+        biases = (self.down_proj_bias[...][chosen] * weights[..., None]).sum(axis=-2)
+        return out + biases.astype(out.dtype)
+
+
+def _routed(
+    x: Float[Array, "batch rows hidden"],
+    chosen: Int[Array, "batch rows chosen"],
+    weights: Float[Array, "batch rows chosen"],
+    layout: Layout,
+    expand: Callable[..., Array],
+    wide: Sequence[Matrix],
+    down: Matrix,
+) -> Float[Array, "batch rows hidden"]:
+    """The weighted sum of the chosen experts' results.
+
+    `expand(rows, each row's expert, matmul, *wide)` gives what `down` multiplies. Each of `wide`
+    has the experts on its first axis and their width on its second.
+    """
+    split = ExpertSplit.of(layout, down.shape[0], down.shape[2])
+
+    def local(x: Array, chosen: Array, weights: Array, down: Matrix, *wide: Matrix) -> Array:
+        held = down.shape[0]
+        chosen = split.own(chosen, held)
+        order = jnp.argsort(chosen.ravel())
+        sizes = (chosen.reshape(-1, 1) == jnp.arange(held)).sum(axis=0)
+        matmul = partial(grouped_matmul, group_sizes=sizes, implementation=layout.other_kernels)
+        rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
+        rows = matmul(expand(rows, chosen.ravel()[order], matmul, *wide), down)
+        rows = rows[jnp.argsort(order)].reshape(*chosen.shape, -1)
+        if split.whole:  # Other ranks' rows came last, and were in no group.
+            rows = jnp.where(chosen[..., None] < held, rows, 0)
+        out = (rows * weights[..., None]).sum(axis=-2).astype(x.dtype)
+        return jax.lax.psum(out, split.axes) if split.axes else out
+
+    matrices, specs = zip(
+        divided(down, layout.mesh, split.narrow),
+        *(divided(matrix, layout.mesh, split.wide) for matrix in wide),
+        strict=True,
+    )
+    run = layout.shard_map(local, (*3 * [layout.rows], *specs), layout.rows)
+    return run(x, chosen, weights, *matrices)
 
 
 class MoE(nnx.Module):

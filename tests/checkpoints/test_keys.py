@@ -77,12 +77,12 @@ def test_kimi_k2_is_deepseek_v3(tmp_path):
     assert_same_weights(model, loaded.target("deepseek_v3"))
 
 
-def test_modelopts_quantisation_is_refused_wherever_it_is_stated(tmp_path):
-    with refused("NVFP4"):
-        check_configs(write(tmp_path, "llama", quantization_config={"quant_algo": "NVFP4"}))
-    stated = json.dumps({"quantization": {"quant_algo": "FP8"}})
+def test_modelopts_other_schemes_are_refused_wherever_it_is_stated(tmp_path):
+    with refused("NVFP4_AWQ"):
+        check_configs(write(tmp_path, "llama", quantization_config={"quant_algo": "NVFP4_AWQ"}))
+    stated = json.dumps({"quantization": {"quant_algo": "INT8"}})
     (write(tmp_path, "llama") / "hf_quant_config.json").write_text(stated)
-    with refused("hf_quant_config.json", "FP8"):
+    with refused("hf_quant_config.json", "INT8"):
         check_configs(tmp_path)
 
 

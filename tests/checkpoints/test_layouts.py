@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from specdec.checkpoints import check_configs, load_mtp, load_target
-from specdec.checkpoints.weights import named_tensors
+from specdec.checkpoints.weights import named_tensors, on_host
 from specdec.testing import tiny_target
 from tests.checkpoints.helpers import ABSENT, assert_same_weights, refused, shard, write
 from tests.parity import loaded
@@ -127,7 +127,9 @@ def test_stacked_fp8_has_scales_for_each_expert(tmp_path):
     fp8 = {"quant_method": "fp8", "weight_block_size": [8, 16]}
     model = load_target(write(tmp_path, "qwen3_moe", changes, quantization_config=fp8))
     expected = values.astype("f") * np.kron(scales, np.ones((1, 8, 16), "f"))
-    np.testing.assert_array_equal(model.layers[1].mlp.experts.up_proj[...], expected[:, 12:])
+    np.testing.assert_array_equal(
+        on_host(model.layers[1].mlp.experts.up_proj[...]), expected[:, 12:]
+    )
 
 
 def int4(form="pack-quantized", **changes):
@@ -153,7 +155,7 @@ def test_int4_is_unpacked_and_scaled_group_by_group(tmp_path):
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("form", "float-quantized"), ("num_bits", 8), ("symmetric", False), ("actorder", "group")],
+    [("form", "int-quantized"), ("num_bits", 8), ("symmetric", False), ("actorder", "group")],
 )
 def test_other_compressed_tensors_are_refused(key, value, tmp_path):
     with refused(key):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from specdec.checkpoints import has_mtp, load_target, save_target, tensors
-from specdec.checkpoints.quantized import BlockScaled
+from specdec.checkpoints.quantized import Quantized
 from specdec.checkpoints.weights import named_tensors
 from tests.checkpoints.helpers import (
     ABSENT,
@@ -116,13 +116,13 @@ def test_a_sharded_weight_is_read_slice_by_slice(tmp_path, monkeypatch):
     split = jax.NamedSharding(
         jax.sharding.Mesh(np.array(jax.devices()[:4]), "tp"), jax.P(None, "tp")
     )
-    read, shapes = BlockScaled.__getitem__, []
+    read, shapes = Quantized.__getitem__, []
 
     def spy(self, index):
         shapes.append((values := read(self, index)).shape)
         return values
 
-    monkeypatch.setattr(BlockScaled, "__getitem__", spy)
+    monkeypatch.setattr(Quantized, "__getitem__", spy)
     model = load_target(
         folder, dtype="float32", place=lambda _, shape: split if shape[2:] else None
     )
