@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from pallas_kernels.backends import Implementation, Kernels, choose
 from pallas_kernels.gated_delta.operands import Saves, States, Updates
 
-_KERNELS = Kernels("gated_delta", ())
+_KERNELS = Kernels("gated_delta", ("mosaic_gpu",))
 
 
 def delta_prefill(

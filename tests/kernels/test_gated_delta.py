@@ -1,16 +1,18 @@
 """The gated delta rule's three operations, against its recurrence in float64."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from pallas_kernels import delta_prefill, delta_replay, delta_verify
 from pallas_kernels.gated_delta.operands import CARRIED, ZEROS, Saves, Updates
-from tests.kernels.backends import each_backend
+from tests.kernels.backends import each_backend, pretend_device
 
 WIDTH, SLOTS = 128, 5
 
 backends = each_backend(
-    only=lambda row: row.implementation in ("xla",),
+    only=lambda row: row.implementation in ("xla", "mosaic_gpu"),
     slow=lambda row: row.interpreted or (row.implementation, row.dtype) == ("xla", jnp.bfloat16),
 )
 
@@ -70,8 +72,9 @@ def test_prefill_goes_on_from_zeros_a_slot_the_run_before_and_what_it_saved(back
             q, updates, states, sources, saves, implementation=backend.implementation
         )
     out, states = in_order(q, updates, states, sources, saves)
-    assert_close(found[0], out, 2 * backend.tolerance, axes=(1, 3))
-    assert_close(found[1], states, 2 * backend.tolerance, axes=(2, 3))
+    # The kernel rounds four operands to 16 bits, and 64 like keys' updates mostly cancel.
+    assert_close(found[0], out, 4 * backend.tolerance, axes=(1, 3))
+    assert_close(found[1], states, 4 * backend.tolerance, axes=(2, 3))
 
 
 @backends
@@ -107,3 +110,21 @@ def test_replay_is_in_float32_and_reads_no_row_past_the_last_that_is_saved(backe
     with backend.context():
         found = delta_replay(updates, states, sources, saves, implementation=backend.implementation)
     assert_close(found, in_order(q, updates, states, sources, saves)[1], 1e-5, axes=(2, 3))
+
+
+@pytest.mark.parametrize("rows", [6, pytest.param(64, marks=pytest.mark.slow)])
+def test_lowers_for_cuda_and_writes_the_pool_in_place(rows):
+    def run(states):
+        q, v = (jnp.zeros((3, rows, heads, WIDTH), jnp.bfloat16) for heads in (16, 48))
+        updates, sources = Updates(q, v, *jnp.zeros((2, 3, rows, 48))), jnp.arange(3)
+        saves, ancestry = Saves(*jnp.zeros((2, 3, 2), int)), jnp.ones((3, rows, rows), bool)
+        if rows == 64:
+            return delta_prefill(q, updates, states, sources, saves)
+        out = delta_verify(q, updates, states, sources, ancestry)
+        return out, delta_replay(updates, states, sources, saves)
+
+    with pretend_device():
+        traced = jax.jit(run).trace(jax.ShapeDtypeStruct((9, 48, WIDTH, WIDTH), jnp.float32))
+        lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    in_place = ["output_operand_alias<" in line for line in lines if "@mosaic_gpu" in line]
+    assert in_place == ([True] if rows == 64 else [False, True])
