@@ -8,8 +8,10 @@ from pallas_kernels.grouped_matmul.api import grouped_matmul
 from pallas_kernels.index_scores.api import index_scores_implementation, paged_index_scores
 from pallas_kernels.merge import merge
 from pallas_kernels.mla.api import mla_implementation, paged_mla
-from pallas_kernels.quantized import QuantizedMatrix, quantize
+from pallas_kernels.quantized import QuantizedMatrix
+from pallas_kernels.rounding import quantize
 from pallas_kernels.sparse_mla.api import sparse_mla, sparse_mla_implementation
+from pallas_kernels.thin_experts.api import thin_experts, thin_experts_implementation
 from pallas_kernels.thin_matmul.api import thin_matmul, thin_matmul_implementation
 from pallas_kernels.top_k.api import top_k_implementation, top_k_positions
 from pallas_kernels.tpu.chip import stored_width
@@ -36,6 +38,8 @@ __all__ = [
     "sparse_mla",
     "sparse_mla_implementation",
     "stored_width",
+    "thin_experts",
+    "thin_experts_implementation",
     "thin_matmul",
     "thin_matmul_implementation",
     "top_k_implementation",
