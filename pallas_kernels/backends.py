@@ -68,6 +68,14 @@ def record_choices() -> Iterator[list[tuple[str, Choice]]]:
         yield recording.choices
 
 
+_only_xla = jax.make_user_context(False)
+
+
+def only_xla(applies: bool = True) -> contextlib.AbstractContextManager:
+    """Inside the block, a call that names no implementation takes XLA's."""
+    return _only_xla(applies or _only_xla.value)
+
+
 def target_device() -> AbstractDevice:
     """The device that the code being traced is meant for.
 
@@ -112,6 +120,7 @@ def choose(
     A kernel's module has a function `unsupported(*args, **kwargs)` that returns its objection to
     the call, or None. A named `implementation` is never replaced: if it cannot run, this raises.
     """
+    implementation = implementation or ("xla" if _only_xla.value else None)
     choice = _first_that_fits(kernels, implementation, *args, **kwargs)
     if _recording.value:
         _recording.value.choices.append((kernels.operation, choice))

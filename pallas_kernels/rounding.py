@@ -31,6 +31,13 @@ SCHEMES: dict[Scheme, _Format] = {
 }
 
 
+def scheme_of(matrix: QuantizedMatrix) -> Scheme:
+    """The scheme that differs from its format in at most the size of a group and a scale's type."""
+    if matrix.element == "e2m1":
+        return "mxfp4" if matrix.output_scales is None else "nvfp4"
+    return "int4" if matrix.element == "int4" else "fp8_block" if matrix.group else "fp8"
+
+
 def quantize(
     matrix: Float[Array, "*stack outputs inputs"], scheme: Scheme | QuantizedMatrix
 ) -> QuantizedMatrix:

@@ -65,6 +65,7 @@ def multiply(
     items: Items | None = None,
     gains: Float[Array, " inputs"] | None = None,
     eps: float = 0,
+    offset: float = 0,
     gated: bool = False,
     residual: Float[Array, "rows outputs"] | None = None,
     ahead: Sequence[Matrix] = (),
@@ -89,7 +90,7 @@ def multiply(
     params = hopper.compiler_params(auto_barriers=False)
     length = len(rows) if items is None else count * height
     out = plgpu.kernel(
-        functools.partial(_kernel, team=team, shape=ring, eps=eps),
+        functools.partial(_kernel, team=team, shape=ring, eps=eps, offset=offset),
         out_type=jax.ShapeDtypeStruct((length, tiles * TILE), dtype),
         scratch_types=scratch,
         grid=(count * tiles,),
@@ -153,6 +154,7 @@ def _kernel(
     team: Team,
     shape: RingShape,
     eps: float,
+    offset: float,
 ) -> None:
     (_, depth, height, factors), tiles = shape, out.shape[1] // TILE
     item, tile = hopper.divide(lax.axis_index("team"), tiles)
@@ -205,7 +207,7 @@ def _kernel(
         def _() -> None:
             plgpu.copy_gmem_to_smem(residual.at[place], staged, has_residual)
 
-        products = ring.multiply(fetch, first, end - first)
+        products = ring.multiply(fetch, first, end - first, offset)
         team.hand_over(member, products)
         for array in ahead:
             _prefetch(

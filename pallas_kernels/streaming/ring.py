@@ -112,18 +112,19 @@ class Ring:
         pl.loop(0, turns)(lambda turn: fetch(first + turn, self._slot(turn)))
 
     def multiply(
-        self, fetch: Callable[[Array, Array], None], first: Array, steps: Array
+        self, fetch: Callable[[Array, Array], None], first: Array, steps: Array, offset: float
     ) -> list[Float[Array, "tile height"]]:
         """Each factor's product over `steps` steps from `first` on, without its output scales.
 
-        Gains multiply the rows first, and one more result then has parts of their sums of squares.
+        Gains, plus `offset`, multiply the rows first. One more result then has parts of the rows'
+        sums of squares.
         """
         stages, _, height, factors = self.shape
 
         def absorb(turn: Array, totals: list[Array]) -> list[Array]:
             slot = self._slot(turn)
             plgpu.barrier_wait(self.loaded.at[slot])
-            squares = [self._apply_gains(total, slot) for total in totals[factors:]]
+            squares = [self._apply_gains(total, slot, offset) for total in totals[factors:]]
             totals = [self._add(totals[factor], slot, factor) for factor in range(factors)]
 
             @pl.when(turn + stages < steps)
@@ -142,11 +143,16 @@ class Ring:
     def _slot(self, turn: Array) -> Array:
         return self.warpgroup * self.shape.stages + lax.rem(turn, self.shape.stages)
 
-    def _apply_gains(self, squares: Array, slot: Array) -> Array:
+    def _apply_gains(self, squares: Array, slot: Array, offset: float) -> Array:
         place = self.rows.at[slot].transpose((1, 0))
         rows = plgpu.load(place, layout=TURNED)
         gains = plgpu.load(self.gains.at[slot], layout=TURNED.reduce(1), optimized=False)
-        place[...] = rows * plgpu.layout_cast(lax.broadcast_in_dim(gains, rows.shape, [0]), TURNED)
+        gains = plgpu.layout_cast(lax.broadcast_in_dim(gains, rows.shape, [0]), TURNED)
+        if offset:  # In 16 bits, the sum would lose most of a small weight.
+            gained = rows.astype(jnp.float32) * (gains.astype(jnp.float32) + offset)
+            place[...] = gained.astype(rows.dtype)
+        else:
+            place[...] = rows * gains
         plgpu.commit_smem()
         wide = rows.astype(jnp.float32)
         wide *= wide

@@ -22,6 +22,7 @@ def thin_matmul(
     matrices: Sequence[Matrix],
     *,
     norm: tuple[Float[Array, " inputs"], float] | None = None,
+    norm_offset: float = 0.0,
     gated: bool = False,
     residual: Float[Array, "rows outputs"] | None = None,
     ahead: Sequence[Matrix] = (),
@@ -33,6 +34,7 @@ def thin_matmul(
     Args:
         matrices: Each `[outputs, inputs]`, in the type of the rows or quantised.
         norm: The weight and the epsilon of an RMS norm that the rows go through first.
+        norm_offset: Is added to that weight, which some models store less 1.
         gated: There are two matrices, and the result is SwiGLU's: the SiLU of the first product
             times the second.
         residual: Is added to the result, whose type it has. Not for several products side by side.
@@ -52,9 +54,10 @@ def thin_matmul(
         chex.assert_shape(residual, (len(rows), matrices[0].shape[0]))
         chex.assert_type(residual, dtype)
     operands = rows, list(matrices), gains, residual
+    options: dict[str, Any] = {"eps": eps, "offset": norm_offset, "gated": gated, "dtype": dtype}
     if thin_matmul_implementation(rows, matrices, implementation=implementation).name == "xla":
-        return reference.thin_matmul(*operands, eps=eps, gated=gated, dtype=dtype)
-    return _on_hopper({"eps": eps, "gated": gated, "dtype": dtype}, operands, list(ahead))
+        return reference.thin_matmul(*operands, **options)
+    return _on_hopper(options, operands, list(ahead))
 
 
 def thin_matmul_implementation(

@@ -30,7 +30,7 @@ def unsupported(rows: Shaped, matrices: Sequence[Matrix | Shaped]) -> str | None
     return next(filter(None, (kernel.unsupported(rows, matrix) for matrix in matrices)), None)
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "gated", "dtype"))
+@functools.partial(jax.jit, static_argnames=("eps", "offset", "gated", "dtype"))
 def thin_matmul(
     rows: Array,
     matrices: Sequence[Matrix],
@@ -39,6 +39,7 @@ def thin_matmul(
     ahead: Sequence[Matrix],
     *,
     eps: float,
+    offset: float,
     gated: bool,
     dtype: jnp.dtype,
 ) -> Array:
@@ -48,13 +49,13 @@ def thin_matmul(
     # The kernel applies the gains before it knows the norm, for which float16 lacks the range.
     has_range = gains is not None and rows.dtype == gains.dtype == jnp.bfloat16
     if gains is not None and (height > _MOST_NORMED or not has_range):
-        rows, gains = reference.rms_norm(rows, gains, eps), None
+        rows, gains = reference.rms_norm(rows, gains, eps, offset), None
     if height > kernel.ALIGN:  # The copy engine moves rows in eights, but fills up a lone eight.
         padding = (0, height - count), (0, 0)
         rows, residual = jax.tree.map(lambda x: jnp.pad(x, padding), (rows, residual))
-    options: dict[str, Any] = {"gains": gains, "eps": eps, "gated": gated, "residual": residual}
+    options: dict[str, Any] = {"gains": gains, "eps": eps, "offset": offset, "gated": gated}
     ahead = list(filter(_is_whole, ahead))
-    out = kernel.multiply(rows, matrices, height, dtype, ahead=ahead, **options)
+    out = kernel.multiply(rows, matrices, height, dtype, residual=residual, ahead=ahead, **options)
     return varying_like(out[:count], *operands)
 
 

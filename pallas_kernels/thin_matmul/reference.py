@@ -17,11 +17,12 @@ def thin_matmul(
     residual: Array | None,
     *,
     eps: float,
+    offset: float,
     gated: bool,
     dtype: jnp.dtype,
 ) -> Array:
     if gains is not None:
-        rows = rms_norm(rows, gains, eps)
+        rows = rms_norm(rows, gains, eps, offset)
     products: list[Array] = []
     for matrix in matrices:
         if isinstance(matrix, QuantizedMatrix):
@@ -33,7 +34,8 @@ def thin_matmul(
     return (out if residual is None else out + residual).astype(dtype)
 
 
-def rms_norm(rows: Array, gains: Array, eps: float) -> Array:
+def rms_norm(rows: Array, gains: Array, eps: float, offset: float = 0) -> Array:
     wide = rows.astype(jnp.float32)
     wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    gains = offset + gains.astype(jnp.float32) if offset else gains
     return (wide * gains).astype(rows.dtype)

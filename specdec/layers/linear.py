@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +67,13 @@ class Linear(nnx.Module):
     ):
         self.weight = nnx.Param(random_matrix((outputs, inputs), rngs, dtype))
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
+
+    @classmethod
+    def of(cls, weight: Matrix) -> Self:
+        """A layer with this weight, and no bias."""
+        linear = jax.eval_shape(lambda: cls(1, 1, rngs=nnx.Rngs(0), dtype=weight.dtype))
+        linear.weight = nnx.Param(weight)
+        return linear
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
         return self.biased(project(x, self.weight[...]))
@@ -144,7 +152,8 @@ def _by_kernel(
     out = thin_matmul(
         x.astype(rows.dtype).reshape(rows.shape),
         matrices,
-        norm=None if norm is None else (norm.gain, norm.eps),
+        norm=None if norm is None else (norm.weight[...], norm.eps),
+        norm_offset=0.0 if norm is None else norm.offset,
         gated=gated,
         residual=None if residual is None else residual.reshape(rows.shape[0], -1),
         ahead=[linear.weight[...] for linear in ahead],

@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from pallas_kernels import QuantizedMatrix
-from pallas_kernels.rounding import SCHEMES, Scheme, quantize
+from pallas_kernels.rounding import SCHEMES, Scheme, quantize, scheme_of
 from specdec.errors import SpecdecError
 from specdec.layers.linear import Linear
 from specdec.layers.moe import PerExpert
@@ -30,6 +30,11 @@ def matrices(model: nnx.Module) -> dict[str, nnx.Variable]:
         elif isinstance(node, PerExpert):
             found[".".join(map(str, path))] = node
     return found
+
+
+def schemes_in(model: nnx.Module) -> list[Scheme]:
+    """The kinds of quantised weight that it holds."""
+    return sorted({scheme_of(x) for x in jax.tree.leaves(model, is_quantized) if is_quantized(x)})
 
 
 def is_worth_rounding(weight: Any) -> bool:

@@ -114,13 +114,14 @@ def test_a_float32_result_is_not_rounded(backend):
 @pytest.mark.parametrize("name", FUSED)
 def test_norm_and_residual(backend, name):
     operands, weights, gated = fused_problem(name, backend.dtype)
+    offset = 0.0 if name == "16 bits" else 1.0
+    options = {"gated": gated, "norm_offset": offset, "implementation": backend.implementation}
     with running(backend):
-        found = jax.jit(partial(fused, gated=gated, implementation=backend.implementation))(
-            *operands
-        )
+        found = jax.jit(partial(fused, **options))(*operands)
     rows, _, gains, residual = operands
     rows = rows.astype(float) / np.sqrt(np.mean(rows.astype(float) ** 2, axis=1, keepdims=True) + 1)
-    expected = product(rows * gains.astype(float), weights, gated) + residual.astype(float)
+    expected = product(rows * (offset + gains.astype(float)), weights, gated)
+    expected += residual.astype(float)
     assert_close(found, expected, backend)
 
 
@@ -149,10 +150,11 @@ def test_the_kernel_lowers_for_cuda(shape):
         assert "@mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-def test_the_fused_kernel_lowers_for_cuda():
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+def test_the_fused_kernel_lowers_for_cuda(offset):
     operands, _, gated = fused_problem("int4", jnp.bfloat16)
     with pretend_device():
-        traced = jax.jit(partial(fused, gated=gated)).trace(*operands)
+        traced = jax.jit(partial(fused, gated=gated, norm_offset=offset)).trace(*operands)
         assert (
             "rsqrt"
             not in traced.lower(lowering_platforms=("cuda",)).as_text().split("@mosaic_gpu")[0]
