@@ -58,20 +58,6 @@ def hybrid(seed=0, **sizes):
     return randomized(lambda rngs: Hybrid(rngs, **sizes), seed)
 
 
-class BlockVerification(specdec.Policy):
-    """Sun et al., 2024: judges each prefix as a whole, and keeps the longest that passes."""
-
-    def accept(self, trial, odds):
-        weights = [jnp.ones(len(odds.ratio))]
-        for ratio in odds.ratio.T:
-            weights.append(jnp.minimum(1, weights[-1] * ratio))
-        weights = jnp.stack(weights, axis=1)
-        left = jnp.maximum(weights[..., None] * odds.p - odds.q, 0)
-        mass = left.sum(axis=-1)
-        passes = trial.uniform * (mass + 1 - weights)[:, 1:] < mass[:, 1:]
-        return (passes * jnp.arange(1, passes.shape[1] + 1)).max(axis=1), left
-
-
 class NoRepeats(specdec.Policy):
     """Never outputs a token twice. Its state is the set of those that it has output."""
 

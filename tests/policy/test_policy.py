@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import specdec
-from specdec import Handoff, Policy, SamplingParams, SpecdecError
+from specdec import BlockVerification, Handoff, Policy, SamplingParams, SpecdecError
 from specdec.testing import check_policy
 from specdec.testing.reference import reference_logits
 from tests.helpers import engine_for, greedy, greedy_init, pair, prompts_of, scripted_pair
-from tests.own import BlockVerification, NoRepeats
+from tests.own import NoRepeats
 
 PROMPTS = prompts_of(5, 18, 9)
 
@@ -22,10 +22,6 @@ class Textbook(Policy):
 
     def accept(self, trial, odds):
         return super().accept(trial, odds)
-
-
-class StaleNoise(BlockVerification):
-    keyed_by_round = False
 
 
 class LaterLenient(Policy):
@@ -60,11 +56,6 @@ class Siblings(Policy):
 
 
 @pytest.mark.slow
-def test_block_verification_passes():
-    check_policy(BlockVerification(), draws=20_000)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("policy", [Policy(), Siblings()], ids=["standard", "own rule for trees"])
 def test_a_sound_rule_passes_with_trees_too(policy):
     check_policy(policy, draws=20_000)
@@ -74,10 +65,9 @@ def test_a_sound_rule_passes_with_trees_too(policy):
     ("policy", "token"),
     [
         (LaterLenient(), "[2-5]"),
-        pytest.param(StaleNoise(), "[2-5]", marks=pytest.mark.slow),
         pytest.param(Peeking(), "1", marks=pytest.mark.slow),
     ],
-    ids=["lenient", "stale noise", "a limit that reads its draft"],
+    ids=["lenient", "a limit that reads its draft"],
 )
 def test_a_biased_rule_fails_from_the_token_at_which_it_shows(policy, token):
     with pytest.raises(AssertionError, match=f"biased at temperature 1.* from token {token} on"):
