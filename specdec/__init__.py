@@ -19,6 +19,7 @@ from specdec.drafters.wrapper import Wrapper
 from specdec.engine import Engine, Event, Events, Handoff, Job, Result
 from specdec.errors import CheckpointError, SpecdecError
 from specdec.families.target import Target, TargetConfig
+from specdec.layers.quantization import dequantized, quantized
 from specdec.memory.recurrent import Recurrent
 from specdec.memory.tokens import Window
 from specdec.memory.view import View
@@ -70,6 +71,7 @@ __all__ = [
     "Wrapper",
     "attend_across_ranks",
     "decode",
+    "dequantized",
     "empty_seed",
     "global_position",
     "init",
@@ -81,6 +83,7 @@ __all__ = [
     "make_mesh",
     "merge_seeds",
     "owner",
+    "quantized",
     "save_drafter",
     "seed_or_else",
     "select_seeds",

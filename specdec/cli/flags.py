@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from pallas_kernels.rounding import SCHEMES
 from specdec.engine import Engine
 from specdec.engine.loading import DEFAULT_TARGET
 from specdec.engine.options import MOST
@@ -22,6 +23,11 @@ from specdec.text.values import checked_text, unpacked
 
 _CPU_DEVICES = 64
 """Each is a thread, and all must meet in every collective."""
+_OPTIONS = (
+    *("dtype", "quantize", "quantize_drafter", "tree", "draft_tokens"),
+    *("batch_size", "max_length", "memory_budget", "cache_dtype", "cp_interleave"),
+)
+"""The flags that are options of the same name."""
 _POLICIES = {"token": Policy, "block": BlockVerification}
 
 
@@ -52,11 +58,14 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
     add("--tree", type=int, nargs=2, metavar=("WIDTH", "NODES"), help="draft a tree of depth K")
     add("--verify", choices=list(_POLICIES), default="token", help="block keeps more if sampling")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32 on a CPU")
+    add("--quantize", choices=list(SCHEMES), help="round the target's weights as they load")
+    add("--quantize-drafter", choices=list(SCHEMES), help="the drafter's, which changes no output")
 
     add = parser.add_argument_group("devices").add_argument
     add("--batch-size", type=int, default=8, help="requests at once (default: %(default)s)")
     add("--max-length", type=int, help="of prompt and output together (default: the model's)")
     add("--memory-budget", type=int, metavar="BYTES", help="for the cache, on each device")
+    add("--cache-dtype", choices=["fp8"], help="keep the cache in one byte a number")
     add("--cp", type=int, default=1, help="ranks for context parallelism")
     add("--cp-interleave", type=int, default=1, help="consecutive positions on one rank")
     add("--tp", type=int, default=1, help="ranks for tensor parallelism")
@@ -129,8 +138,7 @@ def engine_of(args: argparse.Namespace, requests: int | None = None, **own: Any)
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", min(ranks, _CPU_DEVICES))
         mesh = make_mesh(cp=args.cp, tp=args.tp)
-    names = ("dtype", "tree", "draft_tokens", "batch_size", "memory_budget", "cp_interleave")
-    options: dict[str, Any] = {name: getattr(args, name) for name in (*names, "max_length")}
+    options: dict[str, Any] = {name: getattr(args, name) for name in _OPTIONS}
     options["policy"] = _POLICIES[args.verify]()
     if "temperature" in args:  # all its requests are known
         options |= {"chat": not args.no_chat, "greedy_only": args.temperature == 0}

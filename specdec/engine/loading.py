@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from pallas_kernels.rounding import Scheme
 from specdec import checkpoints
 from specdec.checkpoints.drafter import check_drafter_config
 from specdec.checkpoints.source import Found, find
@@ -25,6 +26,7 @@ from specdec.drafters.ngram import NGram
 from specdec.drafters.tree import Tree, tree_shape
 from specdec.errors import CheckpointError, SpecdecError
 from specdec.families.target import Target
+from specdec.layers.quantization import schemes_in
 from specdec.parallel.layout import Layout
 from specdec.parallel.weights import weight_sharding
 from specdec.text.tokenizer import Tokenizer
@@ -53,6 +55,7 @@ def load(
     taps: Sequence[int] | None,
     tree: tuple[int, int] | None,
     index_share: bool = True,
+    quantize: Scheme | None = None,
 ) -> Loaded:
     tree = None if tree is None else tree_shape(*tree)
     name, why = "none" if drafter is None else drafter, ""
@@ -60,7 +63,7 @@ def load(
     folder, draft = _fetch(source, name, taps)
     with ThreadPoolExecutor() as threads:  # one waits for the interpreter, the other for memory
         reading = threads.submit(_read_tokenizer, folder)
-        target = checkpoints.load_target(folder, dtype=dtype, place=place)
+        target = checkpoints.load_target(folder, dtype=dtype, place=place, quantize=quantize)
     tokenizer, fault = reading.result()
 
     notes: list[str] = []
@@ -88,8 +91,9 @@ def load(
                 _check_tokenizers(draft.fetch_tokenizer(), tokenizer)
 
     method = name if name in ("none", "ngram") else type(chosen).__name__.lower()
+    kind = ", ".join([target.config.family, target.dtype.name, *schemes_in(target)])
     notes = [
-        f"target: {source} ({target.config.family}, {target.dtype})",
+        f"target: {source} ({kind})",
         f"drafter: {method}{why}",
         *(f"  {note}" for note in notes),
     ]

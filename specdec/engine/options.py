@@ -8,7 +8,9 @@ import jax
 from jax.sharding import Mesh
 
 from pallas_kernels import Implementation
+from pallas_kernels.rounding import Scheme
 from specdec.errors import SpecdecError, whole_number
+from specdec.layers.quantization import check_scheme
 from specdec.parallel.layout import Layout
 from specdec.policy.base import Policy
 from specdec.round.start import MAX_DRAFT_TOKENS
@@ -43,9 +45,12 @@ class Options:
     chat: bool = True
     greedy_only: bool = False
     copy_weights: bool | None = None
+    quantize: Scheme | None = None
+    quantize_drafter: Scheme | None = None
 
     memory_budget: int | None = None
     cache_pages: int | None = None
+    cache_dtype: Literal["fp8"] | None = None
     page_size: int = 64
     prefix_cache: bool = True
     draft_cache: DraftCache | None = None
@@ -68,6 +73,8 @@ class Options:
                 least = 0 if name == "draft_tokens" else 1
                 object.__setattr__(self, name, whole_number(name, value, least, most))
         object.__setattr__(self, "seed", whole_number("seed", self.seed, least=None))
+        check_scheme(self.quantize)
+        check_scheme(self.quantize_drafter, "quantize_drafter")
         if self.draft_cache not in (None, *DRAFT_CACHES):
             raise SpecdecError(
                 f"draft_cache must be one of {DRAFT_CACHES}, got {self.draft_cache!r}"
@@ -87,6 +94,7 @@ class Options:
     def layout(self) -> Layout:
         return Layout(
             page_size=self.page_size,
+            cache_dtype=self.cache_dtype,
             mesh=self.mesh,
             axes=self.mesh_axes,
             interleave=self.cp_interleave,
@@ -115,8 +123,11 @@ class OptionKeywords(TypedDict, total=False):
     chat: bool
     greedy_only: bool
     copy_weights: bool | None
+    quantize: Scheme | None
+    quantize_drafter: Scheme | None
     memory_budget: int | None
     cache_pages: int | None
+    cache_dtype: Literal["fp8"] | None
     page_size: int
     prefix_cache: bool
     draft_cache: DraftCache | None
