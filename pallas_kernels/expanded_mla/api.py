@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.backends import Choice, Implementation, Kernels, Shaped, choose
 from pallas_kernels.checks import check_paging
 
-_KERNELS = Kernels("expanded_mla", ("mosaic_gpu",))
+_KERNELS = Kernels("expanded_mla", ("mosaic_gpu", "mosaic_tpu"))
 
 
 def expanded_mla(

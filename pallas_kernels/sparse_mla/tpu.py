@@ -1,7 +1,7 @@
 """Sparse multi-head latent attention in Mosaic TPU: one small copy for each chosen key.
 
-Two neighbouring bfloat16 slots share their 32-bit words, and a copy cannot part them. So a copy
-brings the pair, and the kernel keeps the half that was chosen.
+Two neighbouring bfloat16 slots, or four FP8 ones, share their 32-bit words, and a copy cannot part
+them. So a copy brings them all, and the kernel keeps the part that was chosen.
 """
 
 import functools
@@ -25,7 +25,7 @@ _BLOCK_ENTRIES = 256
 def unsupported(q: Shaped, pool: Shaped, positions: Shaped, **_: object) -> str | None:
     if q.shape[2] > 256 or positions.shape[2] > 2**14:
         return "needs at most 256 heads and 16,384 positions a query"
-    return chip.unsupported(q, pool) or dense.unsupported(q, pool)
+    return dense.unsupported(q, pool)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "value_width"))
@@ -45,7 +45,7 @@ def sparse_mla(
     positions = chip.pad_axis(positions, 2, entries, fill=-1)
     real = (positions >= 0) & (positions < page_table.shape[1] * pool.shape[1])
     used = jnp.where(real, 1 + jnp.arange(real.shape[2]), 0).max(axis=2)
-    halves = jnp.where(real, positions % packed, -1)
+    parts = jnp.where(real, positions % packed, -1)
 
     def by_query(*shape: int) -> pl.BlockSpec:
         return pl.BlockSpec((None, None, *shape), lambda b, j: (b, j, 0, 0))
@@ -55,11 +55,11 @@ def sparse_mla(
         functools.partial(_kernel, scale=scale),
         pools=[pool],
         page_table=page_table,
-        gather=stream.Gather(jnp.where(real, positions - halves, 0), run=packed),
+        gather=stream.Gather(jnp.where(real, positions - parts, 0), run=packed),
         block=packed * entries,
         begins=jnp.zeros_like(used),
         ends=packed * used,
-        inputs=[(x, by_query(*x.shape[2:])) for x in (q, halves.reshape(*rows[:2], -1, entries))],
+        inputs=[(x, by_query(*x.shape[2:])) for x in (q, parts.reshape(*rows[:2], -1, entries))],
         outputs=[
             (jax.ShapeDtypeStruct((*rows, columns), dtype), by_query(rows[2], columns))
             for columns, dtype in ((value_width, q.dtype), (1, jnp.float32))
@@ -72,7 +72,7 @@ def sparse_mla(
 def _kernel(
     chosen: stream.Stream,
     q: Ref,
-    halves: Ref,
+    parts: Ref,
     out: Ref,
     lse: Ref,
     softmax: Softmax,
@@ -80,9 +80,10 @@ def _kernel(
     scale: float,
 ) -> None:
     def absorb(first: Array, block: Ref) -> None:
-        half = halves[pl.ds(lax.div(first, chosen.block), 1), :]
-        keys = _pick(block[...], jnp.broadcast_to(half, (chip.LANES, half.shape[1])).T[:, :1])
-        softmax.absorb(q[...], keys, keys[:, : out.shape[1]], half >= 0, scale)
+        part = parts[pl.ds(lax.div(first, chosen.block), 1), :]
+        keys = _pick(block[...], jnp.broadcast_to(part, (chip.LANES, part.shape[1])).T[:, :1])
+        keys = keys.astype(q.dtype)
+        softmax.absorb(q[...], keys, keys[:, : out.shape[1]], part >= 0, scale)
 
     softmax.reset()
     chosen.for_each_block(absorb)
@@ -90,12 +91,22 @@ def _kernel(
 
 
 def _pick(
-    copied: Float[Array, "packed*entries width"], half: Int[Array, "entries 1"]
+    copied: Float[Array, "packed*entries width"], part: Int[Array, "entries 1"]
 ) -> Float[Array, "entries width"]:
-    """Each entry's own slot; zeros for an empty one, as a weight of zero would not cancel NaN."""
+    """Each entry's own slot in float32; zeros for an empty one, as no weight would cancel NaN."""
     words = pltpu.bitcast(copied, jnp.int32)
     if copied.dtype == jnp.bfloat16:
         # The even slot has the low bits, and a bfloat16 is the high bits of a float32.
-        words = jnp.where(half == 0, words << 16, words & -(1 << 16))
-    words = jnp.where(half < 0, 0, words)
-    return lax.bitcast_convert_type(words, jnp.float32).astype(copied.dtype)
+        words = jnp.where(part == 0, words << 16, words & -(1 << 16))
+    elif copied.dtype == jnp.float8_e4m3fn:
+        words = _widened(words >> 8 * jnp.maximum(part, 0))
+    return lax.bitcast_convert_type(jnp.where(part < 0, 0, words), jnp.float32)
+
+
+def _widened(words: Array) -> Array:
+    """The bits of the float32 that equals the FP8 number in each word's low byte."""
+    size = words & 0x7F
+    # Such a number's smallest are not normal, and a chip would flush them if they stayed so.
+    small = lax.bitcast_convert_type(size.astype(jnp.float32) * 2**-9, jnp.int32)
+    bits = jnp.where(size < 8, small, (size << 20) + (127 - 7 << 23))
+    return jnp.where(size == 0x7F, -1, bits | (words & 0x80) << 24)

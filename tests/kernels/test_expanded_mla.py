@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.expanded_mla import gpu
+from pallas_kernels.expanded_mla import gpu, tpu
 from pallas_kernels.expanded_mla.api import expanded_mla
 from tests.kernels.backends import each_backend, pretend_device
 from tests.kernels.problems import FP8, Heads, causal, make_problem
@@ -41,20 +41,18 @@ def check(backend, limits, heads, **options):
 
 
 def backends(only=lambda backend: True):
-    return each_backend(
-        only=lambda row: row.implementation in ("xla", "mosaic_gpu") and only(row),
-        slow=lambda row: row.interpreted,
-    )
+    return each_backend(only=only, slow=lambda row: row.interpreted)
 
 
 @backends()
 def test_limits_in_any_order_over_several_stretches(backend, monkeypatch):
     monkeypatch.setattr(gpu, "_STRETCH_KEYS", 384)
+    monkeypatch.setattr(tpu, "_TILE_QUERIES", 48)
     limits = np.array([np.arange(70) * 37 % 450, np.arange(70) % 3])
     check(backend, limits, heads=2, max_pages=9, cache=FP8)
 
 
-@backends(only=lambda row: row.implementation == "mosaic_gpu" and not row.interpreted)
+@backends(only=lambda row: row.implementation != "xla" and not row.interpreted)
 def test_a_chunk_of_a_long_prompt(backend):
     check(backend, causal([9000, 200], 300), heads=3, max_pages=150)
 

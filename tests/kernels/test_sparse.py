@@ -176,7 +176,7 @@ def test_attention_sees_the_chosen_positions(backend, batch, queries, heads, k):
     check_attention(backend, random_positions(batch, queries, k, 320), heads, pages=5)
 
 
-@backends({"xla", "mosaic_gpu"})
+@backends(ATTENTION)
 def test_attention_to_an_fp8_cache(backend):
     positions = random_positions(1, 4 if backend.interpreted else 140, 200, 320)
     positions[:, 1:4, 3:] = -1

@@ -38,6 +38,15 @@ def sparse(heads, batch, queries, **options):
     return "sparse_mla", function, *arguments, integers(batch, queries, TOP_K)
 
 
+def expanded(heads, queries, **options):
+    def function(q, pool, *paging):
+        up = jnp.ones((heads, 256, 512), q.dtype)
+        arguments = q[..., :192], up, pool, *paging
+        return pallas_kernels.expanded_mla(*arguments, scale=0.1, value_width=128)
+
+    return "expanded_mla", function, *mla(heads, 1, queries, **options)[2:]
+
+
 def scores(heads, batch, queries, *, length=163_840, cache=jnp.bfloat16):
     def function(q, pool, *paging):
         return pallas_kernels.paged_index_scores(q, q[..., 0], pool, *paging)
@@ -81,6 +90,7 @@ MODELS = {
 # Prefill, and the corners of what the kernels say that they support.
 CORNERS = {
     "prefill-mla": mla(128, 32, 64),
+    "prefill-expanded_mla": expanded(128, 4096),
     "prefill-index_scores": scores(64, 32, 64),
     "prefill-sparse_mla": sparse(128, 32, 64),
     "prefill-gqa": gqa(32, 8, 128, 32, 64),
@@ -90,6 +100,7 @@ CORNERS = {
     "float32-sparse_mla": sparse(20, 1, 1, dtype=jnp.float32),
     "float32-experts": experts(6, 1408, 8192, dtype=jnp.float32),
     "fp8-mla": mla(16, 2, 4, page=32, cache=jnp.float8_e4m3fn),
+    "fp8-sparse_mla": sparse(64, 1, 6, cache=jnp.float8_e4m3fn),
     "fp8-index_scores": scores(32, 2, 4, cache=jnp.float8_e4m3fn),
     "widest_slot": gqa(16, 16, 256, 1, 64),
 }
