@@ -11,6 +11,9 @@ from specdec.parallel.lengths import global_position, local_slot, owner
 type Candidates = tuple[Int[Array, "batch rows _"], Float[Array, "batch rows _"]]
 """Positions and their scores. An empty entry is -1, and scores -inf."""
 
+_MANY_ROWS = 32
+"""From here on, as in prefill, it is worth a second collective for the ranks to share the rows."""
+
 
 def best_across_ranks(
     scores: Float[Array, "batch rows slots"],
@@ -29,10 +32,16 @@ def best_across_ranks(
     positions = global_position(
         slots, layout.size("cp"), jax.lax.axis_index("cp"), layout.interleave
     )
-    offered = jax.lax.all_gather((positions, scores), "cp", axis=2, tiled=True)
-    # In order of position, so that a tie goes to the lower position and not to the lower rank.
-    positions, scores = jax.lax.sort(offered, num_keys=1)
-    return best_of((positions, scores), k, layout.other_kernels)
+
+    def best(offered: Candidates) -> Candidates:
+        # In order of position, so that a tie goes to the lower position and not to the lower rank.
+        return best_of(jax.lax.sort(offered, num_keys=1), k, layout.other_kernels)
+
+    offer, rows = (positions, scores), scores.shape[1]
+    if rows < _MANY_ROWS or rows % layout.size("cp"):
+        return best(jax.lax.all_gather(offer, "cp", axis=2, tiled=True))
+    own_rows = best(jax.lax.all_to_all(offer, "cp", 1, 2, tiled=True))
+    return jax.lax.all_gather(own_rows, "cp", axis=1, tiled=True)
 
 
 def best_of(candidates: Candidates, k: int, implementation: Implementation | None) -> Candidates:
