@@ -1,4 +1,4 @@
-"""Multi-head latent attention, always in absorbed form: the cache holds latents, never heads."""
+"""Multi-head latent attention. The cache holds latents, never heads."""
 
 from functools import partial
 
@@ -15,6 +15,7 @@ from specdec.layers.indexer import Indexer, SparseView
 from specdec.layers.linear import Linear
 from specdec.layers.norms import RMSNorm
 from specdec.layers.rope import rotate
+from specdec.memory.expanded import expanded_or
 from specdec.memory.kind import LayerCache
 from specdec.memory.overflow import contained
 from specdec.memory.tokens import Entry
@@ -69,10 +70,16 @@ class MLA(nnx.Module):
         nope, rope = jnp.split(q.reshape(*x.shape[:2], config.heads, -1), [config.nope_dim], -1)
 
         up = self.kv_b_proj.weight[...].reshape(config.heads, -1, config.kv_rank)
-        up_key, up_value = jnp.split(up, [config.nope_dim], axis=1)
-        parts = [einsum("bqhd,hdr->bqhr", nope, up_key), rotate(rope, view.positions, config.rope)]
-        latent = view.mla(_joined(parts), cache, config.scale, config.kv_rank)
-        out = einsum("bqhr,hdr->bqhd", latent, up_value)
+        rope = rotate(rope, view.positions, config.rope)
+
+        def absorbed() -> Array:
+            up_key, up_value = jnp.split(up, [config.nope_dim], axis=1)
+            q = _joined([einsum("bqhd,hdr->bqhr", nope, up_key), rope])
+            latent = view.mla(q, cache, config.scale, config.kv_rank)
+            return einsum("bqhr,hdr->bqhd", latent, up_value)
+
+        q = jnp.concatenate([nope, rope], axis=-1)
+        out = expanded_or(absorbed, q, up, view, cache, config.scale, config.value_dim)
         return self.o_proj(out.reshape(*x.shape[:2], -1)), cache
 
     def narrow(self, x: Array, view: View, cache: LayerCache) -> tuple[View, LayerCache]:

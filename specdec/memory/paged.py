@@ -186,7 +186,7 @@ class PagedView(struct.PyTreeNode):
                 implementation=self.layout.implementation,
             )
 
-        return self._attend_to_latents(attend, q, cache)
+        return self.attend_to_latents(attend, q, cache)
 
     def select_with_scores(self, q: Array, weights: Array, cache: LayerCache, k: int) -> Candidates:
         layout = self.layout
@@ -215,11 +215,12 @@ class PagedView(struct.PyTreeNode):
                 implementation=self.layout.implementation,
             )
 
-        return self._attend_to_latents(attend, q, cache, (selection, P("dp")))
+        return self.attend_to_latents(attend, q, cache, (selection, P("dp")))
 
-    def _attend_to_latents(
+    def attend_to_latents(
         self, attend: Callable[..., Attended], q: Array, cache: LayerCache, *more: _Operand
     ) -> Attended:
+        """Merges the ranks' `attend(q, latents, table, limits, *more)`. `more` come with specs."""
         latents = cache.stored["latents"], pages_spec(self.layout, heads=1)
         tp = self.layout.axis("tp", dividing=q.shape[2])
         return self._attend(attend, q, tp, latents, *self._paging(cache), *more)
