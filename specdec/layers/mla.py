@@ -12,7 +12,7 @@ from pallas_kernels import stored_width
 from pallas_kernels.products import einsum
 from specdec.layers.config import MLAConfig
 from specdec.layers.indexer import Indexer, SparseView
-from specdec.layers.linear import Linear
+from specdec.layers.linear import Linear, widened
 from specdec.layers.norms import RMSNorm
 from specdec.layers.rope import rotate
 from specdec.memory.expanded import expanded_or
@@ -69,7 +69,8 @@ class MLA(nnx.Module):
         q = self.q_proj(x) if config.q_rank is None else self.q_b_proj(self._q_latent(x))
         nope, rope = jnp.split(q.reshape(*x.shape[:2], config.heads, -1), [config.nope_dim], -1)
 
-        up = self.kv_b_proj.weight[...].reshape(config.heads, -1, config.kv_rank)
+        nope, up = widened(nope, self.kv_b_proj.weight[...])
+        up = up.reshape(config.heads, -1, config.kv_rank)
         rope = rotate(rope, view.positions, config.rope)
 
         def absorbed() -> Array:
