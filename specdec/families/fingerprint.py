@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, UInt32
 
+from pallas_kernels import QuantizedMatrix
 from specdec.families.target import Target
+from specdec.parallel.matrices import is_quantized
 
 _ODD = np.uint32(2_654_435_761)
 """2³² over the golden ratio: multiplying by it spreads low bits upwards."""
@@ -19,13 +21,17 @@ _ODD = np.uint32(2_654_435_761)
 def fingerprint(*models: Any, last_sums: Sequence[int] = ()) -> str:
     """Of every weight's shape and bits, and of a target's layer settings, whatever the mesh.
 
+    A quantised matrix counts as the one that it stands for.
+
     Args:
         last_sums: Checksums that stand in for the bits of the last weights.
     """
-    weights = [x for _, x in sorted(jax.tree.leaves_with_path(models), key=_name)]
+    named = jax.tree.leaves_with_path(models, is_leaf=is_quantized)
+    weights = [x for _, x in sorted(named, key=_name)]
     settings = [_stated(m.config.layer_settings) for m in models if isinstance(m, Target)]
     text = repr((settings, [np.shape(x) for x in weights])).encode()
-    sums = np.array(_sums(weights), "<u4")
+    plain = iter(np.asarray(_sums([x for x in weights if not is_quantized(x)])))
+    sums = np.array([_widened_sum(x) if is_quantized(x) else next(plain) for x in weights], "<u4")
     sums[len(sums) - len(last_sums) :] = last_sums
     return hashlib.sha256(text + sums.tobytes()).hexdigest()[:16]
 
@@ -50,6 +56,12 @@ def _stated(config: Any) -> Any:
 @jax.jit
 def _sums(weights: Sequence[Array]) -> UInt32[Array, "weights"]:
     return jnp.stack([_sum(x) for x in weights])
+
+
+@jax.jit
+def _widened_sum(matrix: QuantizedMatrix) -> UInt32[Array, ""]:
+    """One program for all of them could hold the whole model widened."""
+    return _sum(matrix.dequantize(matrix.dtype))
 
 
 def _sum(weight: Array) -> UInt32[Array, ""]:
