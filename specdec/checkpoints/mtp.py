@@ -1,5 +1,6 @@
-"""MTP layers: inside a DeepSeek or GLM checkpoint, or on their own in specdec's format."""
+"""MTP layers: inside a target's checkpoint, or on their own in specdec's format."""
 
+import re
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -11,20 +12,27 @@ from specdec.checkpoints.reading import Reading
 from specdec.checkpoints.source import Source, find
 from specdec.checkpoints.tensors import read_tensors, same, tensor_names
 from specdec.checkpoints.vocabulary import EMBEDDING, HEAD, borrowing_notes, read_vocabulary
-from specdec.checkpoints.weights import Place, fill, named_tensors
+from specdec.checkpoints.weights import Place, Spelling, fill, named_tensors
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig
 from specdec.errors import CheckpointError
 from specdec.families.keys.json_config import JsonConfig
-from specdec.families.registry import family_name, read_layers
-from specdec.families.target import Target
+from specdec.families.registry import FAMILIES, family_name, read_layers
+from specdec.families.target import Target, TargetConfig
 
 ARCHITECTURE = "SpecdecMTP"
 INDEX_SHARE = "index_share_for_mtp_iteration"
-KEYS = {"num_nextn_predict_layers", "num_mtp_layers", INDEX_SHARE}
+KEYS = {"num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", INDEX_SHARE}
 
 _TAP = "taps the target after the final norm"
 _RENAMED = {"norm.weight": "shared_head.norm.weight", HEAD: "shared_head.head.weight"}
+_RENAMED_APART = {
+    "layer": "layers.0",
+    "eh_proj": "fc",
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+}
+_APART = "mtp."
 
 
 def layer_count(config: JsonConfig) -> int:
@@ -44,7 +52,8 @@ def has_mtp(source: Source) -> bool:
     False
     """
     folder = find(source).fetch_weights()
-    return is_among(tensor_names(folder), read_config(folder).count("num_hidden_layers", -1))
+    names, depth = tensor_names(folder), read_config(folder).count("num_hidden_layers", -1)
+    return is_among(names, depth) or any(name.startswith(_APART) for name in names)
 
 
 def is_among(names: Iterable[str], depth: int) -> bool:
@@ -71,16 +80,15 @@ def load_mtp(
     """
     folder = find(source).fetch_weights()
     config, model = read_config(folder), target.config
+    spelling = _spelling(model)
     if not has_mtp(folder):
         raise CheckpointError(
-            f"{folder} has no MTP weights (no "
-            f"{_prefix(model.depth)}eh_proj); choose another drafter"
+            f"{folder} has no MTP weights (no {spelling('eh_proj')}); choose another drafter"
         )
-    if (layers := read_layers(config, family_name(config))) != model.layer_settings:
+    if read_layers(config, family_name(config)) != model.layer_settings:
         raise config.error("this MTP layer was made for another target: the layers differ")
-    depth = len(layers)
-    tensors = read_tensors(folder, config, lambda name: name.startswith(_prefix(depth)))
-    spelling = partial(_spelling, depth)
+    own = re.compile(re.escape(spelling("")) + r"(?!layers\.[1-9])")
+    tensors = read_tensors(folder, config, lambda name: bool(own.match(name)))
 
     # DeepSeek stores the target's embedding and head again: gigabytes that need not be loaded.
     ends = read_tensors(folder, config, lambda name: name in (f"model.{EMBEDDING}", HEAD))
@@ -93,8 +101,9 @@ def load_mtp(
         own_embedding=spelling(EMBEDDING) in tensors,
         own_head=spelling(HEAD) in tensors,
     )
-    notes = [f"MTP, from layer {depth} of the target's checkpoint", _TAP, *borrowing_notes(vocab)]
-    if (count := layer_count(config)) > 1:
+    where = f"the {_APART}* tensors" if _is_apart(model) else f"layer {model.depth}"
+    notes = [f"MTP, from {where} of the target's checkpoint", _TAP, *borrowing_notes(vocab)]
+    if (count := config.count("mtp_num_hidden_layers", layer_count(config))) > 1:
         notes.append(f"applies the first of {count} MTP layers at every depth")
     mtp = MTPConfig(layer=model.mtp_layer, vocab=vocab, index_share=config.flag(INDEX_SHARE))
     if mtp.seed_size:
@@ -121,6 +130,12 @@ def sharing_keys(mtp: MTPConfig | None) -> dict[str, Any]:
     return {INDEX_SHARE: True} if mtp is not None and mtp.index_share else {}
 
 
+def keys_inside(mtp: MTP | None, model: TargetConfig) -> dict[str, Any]:
+    """What a target's config says of the layer that is saved with it, if one is."""
+    count = "mtp_num_hidden_layers" if _is_apart(model) else "num_nextn_predict_layers"
+    return {count: 0} if mtp is None else {count: 1} | sharing_keys(mtp.config)
+
+
 def tensors_inside(mtp: MTP, target: Target) -> dict[str, np.ndarray]:
     """The layer's tensors, named as in the target's checkpoint."""
     if mtp.config.layer != target.config.mtp_layer or mtp.d2t is not None:
@@ -128,12 +143,23 @@ def tensors_inside(mtp: MTP, target: Target) -> dict[str, np.ndarray]:
             "an MTP layer inside a checkpoint must be shaped like the target's last layer and "
             "score the whole vocabulary; save this one on its own, with save_drafter"
         )
-    return named_tensors(mtp, spelling=partial(_spelling, target.config.depth))
+    return named_tensors(mtp, spelling=_spelling(target.config))
 
 
 def _prefix(depth: int) -> str:
     return f"model.layers.{depth}."
 
 
-def _spelling(depth: int, path: str) -> str:
-    return _prefix(depth) + _RENAMED.get(path, path.removeprefix("layer."))
+def _is_apart(model: TargetConfig) -> bool:
+    return model.family in FAMILIES and FAMILIES[model.family].mtp_apart
+
+
+def _spelling(model: TargetConfig) -> Spelling:
+    def apart(path: str) -> str:
+        module, dot, rest = path.partition(".")
+        return _APART + _RENAMED_APART.get(module, module) + dot + rest
+
+    def as_a_layer(path: str) -> str:
+        return _prefix(model.depth) + _RENAMED.get(path, path.removeprefix("layer."))
+
+    return apart if _is_apart(model) else as_a_layer

@@ -1,7 +1,8 @@
-"""Multi-token prediction as in DeepSeek-V3 and GLM: one extra layer, applied recursively."""
+"""Multi-token prediction as in DeepSeek-V3, GLM and Qwen: one extra layer, applied recursively."""
 
 import copy
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax.numpy as jnp
 from flax import nnx
@@ -18,7 +19,7 @@ from specdec.layers.decoder import DecoderLayer, cache_spec, run_layers
 from specdec.layers.indexer import SparseView
 from specdec.layers.linear import Linear
 from specdec.layers.mla import MLA
-from specdec.layers.norms import RMSNorm
+from specdec.layers.norms import rms_norm_kind
 from specdec.memory.declared import LayerSpec
 from specdec.memory.kind import Caches
 from specdec.memory.view import View
@@ -46,11 +47,11 @@ class MTP(RecurrentDrafter):
         self.config = config
         self.hidden = hidden = config.layer.hidden
         super().__init__(config.vocab, hidden, rngs=rngs, dtype=dtype)
-        self.enorm = RMSNorm(hidden, config.layer.norm_eps, dtype=dtype)
-        self.hnorm = RMSNorm(hidden, config.layer.norm_eps, dtype=dtype)
+        norm = partial(rms_norm_kind(config.layer.centred_norms), eps=config.layer.norm_eps)
+        self.enorm, self.hnorm = norm(hidden, dtype=dtype), norm(hidden, dtype=dtype)
         self.eh_proj = Linear(2 * hidden, hidden, rngs=rngs, dtype=dtype)
         self.layer = DecoderLayer(config.layer, rngs=rngs, dtype=dtype)
-        self.norm = RMSNorm(hidden, config.layer.norm_eps, dtype=dtype)
+        self.norm = norm(hidden, dtype=dtype)
 
     @property
     def cache_spec(self) -> tuple[LayerSpec, ...]:

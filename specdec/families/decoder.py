@@ -15,13 +15,13 @@ from specdec.errors import CheckpointError
 from specdec.families.family import Family
 from specdec.families.keys import layers as layer_keys
 from specdec.families.keys.json_config import JsonConfig
-from specdec.families.keys.layers import Layers
+from specdec.families.keys.layers import Layers, attending
 from specdec.families.target import Hidden, Target, TargetConfig, llama_layer
 from specdec.layers.config import GQAConfig, LayerConfig, MLPConfig, RopeConfig
 from specdec.layers.decoder import DecoderLayer, cache_spec, run_layers
 from specdec.layers.gqa import window
 from specdec.layers.linear import Embedding, Linear
-from specdec.layers.norms import RMSNorm
+from specdec.layers.norms import rms_norm_kind
 from specdec.memory.kind import Caches
 from specdec.memory.view import View
 
@@ -40,7 +40,8 @@ class DecoderConfig(TargetConfig):
     @property
     def draft_layer(self) -> LayerConfig:
         last, dense = self.layers[-1], self.layers[0].mlp
-        theirs, width = last.attention, dense.width if isinstance(dense, MLPConfig) else None
+        theirs = attending(self.layers)[-1]
+        width = dense.width if isinstance(dense, MLPConfig) else None
         rope = RopeConfig(theta=theirs.rope.theta)
         layer = llama_layer(self.hidden, rope, width or 3 * self.hidden)
         if isinstance(theirs, GQAConfig):
@@ -51,9 +52,10 @@ class DecoderConfig(TargetConfig):
 
     @property
     def mtp_layer(self) -> LayerConfig:
-        """The last layer's shape, but never sharing another's indices."""
-        first, last = self.layers[0].attention, self.layers[-1]
-        return replace(last, attention=first) if getattr(first, "indexer", None) else last
+        """The last layer's shape, but it always attends, and never by another's indices."""
+        attentions = attending(self.layers)
+        own = attentions[0 if getattr(attentions[0], "indexer", None) else -1]
+        return replace(self.layers[-1], attention=own)
 
     @property
     def layer_settings(self) -> Layers:
@@ -68,7 +70,8 @@ class Transformer(Target):
         vocab, hidden = config.vocab_size, config.hidden
         self.embed_tokens = Embedding(vocab, hidden, rngs=rngs, dtype=dtype)
         self.layers = nnx.List(DecoderLayer(c, rngs=rngs, dtype=dtype) for c in config.layers)
-        self.norm = RMSNorm(hidden, config.layers[-1].norm_eps, dtype=dtype)
+        last = config.layers[-1]
+        self.norm = rms_norm_kind(last.centred_norms)(hidden, last.norm_eps, dtype=dtype)
         self.lm_head = None if config.tied else Linear(hidden, vocab, rngs=rngs, dtype=dtype)
         pairs = zip(config.layers, cache_spec(self.layers), strict=True)
         kept = [window(layer.attention, config.max_length) or whole for layer, whole in pairs]
@@ -98,7 +101,7 @@ class DecoderFamily(Family):
     def read(self, config: JsonConfig, **known: Any) -> DecoderConfig:
         layers = self.layers(config)
         # Qwen's recipe for long context adds YaRN and leaves max_position_embeddings as it was.
-        rope = layers[0].attention.rope
+        rope = attending(layers)[0].rope
         stretched = int(rope.factor * rope.original_length) if rope.kind == "yarn" else 0
         max_length = max(config.size("max_position_embeddings"), stretched)
         return DecoderConfig(layers=layers, max_length=max_length, **known)

@@ -29,6 +29,7 @@ class Family:
         derived: Matches the tensors that old checkpoints store though the config determines them.
         transposed: Matches the matrices that are stored as `[in, out]`.
         stacks_experts: Whether transformers reads its routed experts only if they are stacked.
+        mtp_apart: Whether its MTP layer is stored under `mtp.`, and not as one more layer.
     """
 
     architecture: str
@@ -41,6 +42,7 @@ class Family:
     derived: str = r".*rotary_emb\.inv_freq"
     transposed: str = "$^"
     stacks_experts: bool = False
+    mtp_apart: bool = False
 
     def read(self, config: JsonConfig, **known: Any) -> TargetConfig:
         """`config` has the defaults. `known` are `family`, `vocab_size`, `eos_ids` and `tied`."""
@@ -55,4 +57,4 @@ class Family:
 
     def unused(self, config: Any) -> str:
         """Matches the tensors that a checkpoint of this model may hold for nothing."""
-        return self.derived
+        return self.derived + r"|mtp\..*" * self.mtp_apart

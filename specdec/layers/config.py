@@ -117,7 +117,7 @@ class MoEConfig:
 @dataclass(frozen=True, kw_only=True)
 class LayerConfig:
     hidden: int
-    attention: GQAConfig | MLAConfig
+    attention: GQAConfig | MLAConfig | DeltaNetConfig
     mlp: MLPConfig | MoEConfig
     norm_eps: float = 1e-6
     centred_norms: bool = False

@@ -7,11 +7,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from specdec.layers.config import GQAConfig, LayerConfig, MoEConfig
+from specdec.layers.config import DeltaNetConfig, GQAConfig, LayerConfig
+from specdec.layers.deltanet import DeltaNet
 from specdec.layers.gqa import GQA
+from specdec.layers.mixtures import feed_forward_block
 from specdec.layers.mla import MLA
-from specdec.layers.moe import MLP, MoE
-from specdec.layers.norms import RMSNorm
+from specdec.layers.moe import MLP
+from specdec.layers.norms import rms_norm_kind
 from specdec.memory.declared import LayerSpec
 from specdec.memory.kind import Caches, LayerCache
 from specdec.memory.view import View
@@ -28,35 +30,38 @@ class DecoderLayer(nnx.Module):
         dtype: DTypeLike,
     ):
         hidden, eps, inputs = config.hidden, config.norm_eps, attention_inputs or config.hidden
-        self.input_layernorm = RMSNorm(hidden, eps, dtype=dtype) if input_norm else None
-        self.self_attn = (
-            GQA(config.attention, inputs, hidden, eps, rngs=rngs, dtype=dtype)
-            if isinstance(config.attention, GQAConfig)
-            else MLA(config.attention, inputs, hidden, rngs=rngs, dtype=dtype)
-        )
-        self.post_attention_layernorm = RMSNorm(hidden, eps, dtype=dtype)
-        self.mlp = (
-            MoE(config.mlp, hidden, rngs=rngs, dtype=dtype)
-            if isinstance(config.mlp, MoEConfig)
-            else MLP(config.mlp, hidden, rngs=rngs, dtype=dtype)
-        )
+        norm, mixer = rms_norm_kind(config.centred_norms), config.attention
+        self.input_layernorm = norm(hidden, eps, dtype=dtype) if input_norm else None
+        if isinstance(mixer, DeltaNetConfig):
+            self.linear_attn = DeltaNet(mixer, hidden, eps, rngs=rngs, dtype=dtype)
+        else:
+            self.self_attn = (
+                GQA(mixer, inputs, hidden, eps, norm=norm, rngs=rngs, dtype=dtype)
+                if isinstance(mixer, GQAConfig)
+                else MLA(mixer, inputs, hidden, rngs=rngs, dtype=dtype)
+            )
+        self.post_attention_layernorm = norm(hidden, eps, dtype=dtype)
+        self.mlp = feed_forward_block(config.mlp, hidden, rngs=rngs, dtype=dtype)
+
+    @property
+    def mixer(self) -> GQA | MLA | DeltaNet:
+        """The block that looks at earlier tokens, which checkpoints name by its kind."""
+        return self.linear_attn if hasattr(self, "linear_attn") else self.self_attn
 
     def __call__(
         self, x: Float[Array, "batch rows hidden"], view: View, cache: LayerCache
     ) -> tuple[Float[Array, "batch rows hidden"], LayerCache]:
-        if isinstance(self.self_attn, GQA):
-            ahead = [self.mlp.gate_proj, self.mlp.up_proj] if isinstance(self.mlp, MLP) else []
-            x, cache = self.self_attn(
-                x, view, cache, norm=self.input_layernorm, residual=x, ahead=ahead
-            )
-        else:
-            attended, cache = self.self_attn(self.normed(x), view, cache)
+        if isinstance(mixer := self.mixer, MLA):
+            attended, cache = mixer(self.normed(x), view, cache)
             x += attended
+        else:
+            ahead = [self.mlp.gate_proj, self.mlp.up_proj] if isinstance(self.mlp, MLP) else []
+            x, cache = mixer(x, view, cache, norm=self.input_layernorm, residual=x, ahead=ahead)
         return self.feed_forward(x, view), cache
 
     @property
     def has_indexer(self) -> bool:
-        return isinstance(self.self_attn, MLA) and self.self_attn.indexer is not None
+        return isinstance(self.mixer, MLA) and self.mixer.indexer is not None
 
     def narrow(self, x: Array, view: View, cache: LayerCache) -> tuple[View, LayerCache]:
         """Runs the indexer ahead of the layer, so that others can share its selection."""
@@ -91,4 +96,4 @@ def run_layers(
 
 
 def cache_spec(layers: Iterable[DecoderLayer]) -> tuple[LayerSpec, ...]:
-    return tuple(layer.self_attn.cache_spec for layer in layers)
+    return tuple(layer.mixer.cache_spec for layer in layers)

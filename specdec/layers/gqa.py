@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specdec.layers.config import GQAConfig, MLAConfig
+from specdec.layers.config import DeltaNetConfig, GQAConfig, MLAConfig
 from specdec.layers.linear import Linear, project_each, project_onto
 from specdec.layers.norms import RMSNorm
 from specdec.layers.rope import rotate
@@ -24,18 +26,22 @@ class GQA(nnx.Module):
         outputs: int,
         norm_eps: float,
         *,
+        norm: type[RMSNorm] = RMSNorm,
         rngs: nnx.Rngs,
         dtype: DTypeLike,
     ):
         self.config = config
         width = config.head_dim
         linear = partial(Linear, rngs=rngs, dtype=dtype)
-        self.q_proj = linear(inputs, config.heads * width, bias=config.qkv_bias)
+        self.q_proj = linear(
+            inputs, config.heads * width * (1 + config.gated), bias=config.qkv_bias
+        )
         self.k_proj = linear(inputs, config.kv_heads * width, bias=config.qkv_bias)
         self.v_proj = linear(inputs, config.kv_heads * width, bias=config.qkv_bias)
         self.o_proj = linear(config.heads * width, outputs, bias=config.out_bias)
-        self.q_norm = RMSNorm(width, norm_eps, dtype=dtype) if config.qk_norm else None
-        self.k_norm = RMSNorm(width, norm_eps, dtype=dtype) if config.qk_norm else None
+        self.q_norm = norm(width, norm_eps, dtype=dtype) if config.qk_norm else None
+        self.k_norm = norm(width, norm_eps, dtype=dtype) if config.qk_norm else None
+        self.sinks = nnx.Param(jnp.zeros(config.heads, dtype)) if config.sinks else None
 
     @property
     def cache_spec(self) -> dict[str, Entry]:
@@ -59,12 +65,15 @@ class GQA(nnx.Module):
         ahead: Sequence[Linear] = (),
     ) -> tuple[Float[Array, "batch rows outputs"], LayerCache]:
         """A `norm` of the input and a `residual` for the output run inside the kernels."""
-        inputs = self.q_proj, self.k_proj, self.v_proj
+        config, inputs = self.config, (self.q_proj, self.k_proj, self.v_proj)
         q, keys, values = project_each(x, view.layout, *inputs, norm=norm, ahead=[self.o_proj])
         cache = view.write(cache, self._entries(keys, values, view.positions))
+        if config.gated:
+            q, gate = jnp.split(q.reshape(*x.shape[:2], config.heads, -1), 2, axis=-1)
         q = self._rotated(q, self.q_norm, view.positions)
-        out = view.gqa(q, cache, self.config.head_dim**-0.5, self.config.window)
-        out = out.reshape(*x.shape[:2], -1)
+        sinks = None if self.sinks is None else self.sinks[...]
+        out = view.gqa(q, cache, config.head_dim**-0.5, config.window, sinks=sinks)
+        out = (out * jax.nn.sigmoid(gate) if config.gated else out).reshape(*x.shape[:2], -1)
         return project_onto(residual, out, view.layout, self.o_proj, ahead), cache
 
     def _entries(self, keys: Array, values: Array, positions: Array) -> Entries:
@@ -76,7 +85,7 @@ class GQA(nnx.Module):
         return rotate(heads if norm is None else norm(heads), positions, self.config.rope)
 
 
-def window(config: GQAConfig | MLAConfig, max_length: int) -> Window | None:
+def window(config: GQAConfig | MLAConfig | DeltaNetConfig, max_length: int) -> Window | None:
     """What a target's layer keeps in place of every token, if its window can fall short of them.
 
     A drafter's few layers keep them all, so that they share the target's pages and prefix hits.

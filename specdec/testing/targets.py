@@ -15,7 +15,7 @@ from specdec.engine import Engine, Result
 from specdec.families.target import Target
 from specdec.memory.dense import DenseView
 from specdec.memory.kind import Caches
-from specdec.memory.recurrent import Recurrent
+from specdec.memory.recurrent import Stateful
 from specdec.parallel.layout import Layout, make_mesh
 from specdec.policy.draft import Draft
 
@@ -32,7 +32,7 @@ def check_target(target: Target, *, positional: bool = True, atol: float = 1e-3)
     chains, on two ranks if JAX has two devices.
 
     Args:
-        positional: False for a model that by design knows no positions, and has no `Recurrent`.
+        positional: False for a model that by design knows no positions, and keeps no state.
 
     >>> from specdec.testing import tiny_target
     >>> blind = tiny_target("gpt2", layers=1)
@@ -121,7 +121,7 @@ def _check_rows(target: Target, tokens: Any, atol: float, positional: bool) -> N
     assert same(alike, alike[:1, :1]), (
         "the target ignores positions: it goes by a row's index, not by view.positions"
     )
-    if positional and not any(isinstance(memory, Recurrent) for memory in target.memories):
+    if positional and not any(isinstance(memory, Stateful) for memory in target.memories):
         assert not same(whole, run(tokens, np.where(rows < 4, rows, rows[::-1] + 4) % _ROWS)), (
             "the target ignores positions: its logits do not change with view.positions"
         )

@@ -24,6 +24,7 @@ from specdec.families import registry
 from specdec.families.keys.json_config import JsonConfig
 from specdec.families.target import Target
 from specdec.layers.config import GQAConfig, MLPConfig
+from specdec.layers.norms import recentred
 
 _KEYS: dict[str, Any] = {
     **{"hidden_size": 32, "intermediate_size": 40, "rms_norm_eps": 1e-6},
@@ -36,6 +37,11 @@ _KEYS: dict[str, Any] = {
     **{"n_group": 1, "topk_group": 1},
 }
 """A config for any family: each reads its own keys."""
+_HYBRID = {
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 6, "partial_rotary_factor": 0.5},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 6, "full_attention_interval": 2},
+}
+_QWEN_EXPERTS = {"num_experts": 8, "shared_expert_intermediate_size": 20}
 _VARIED: dict[str, dict[str, Any]] = {
     "deepseek_v2": {"q_lora_rank": None},
     "deepseek_v3": {"n_group": 4, "topk_group": 2},
@@ -48,6 +54,9 @@ _VARIED: dict[str, dict[str, Any]] = {
     "glm4_moe": {"attention_bias": True, "use_qk_norm": True},
     **{kimi: {"n_group": 1} for kimi in ("kimi_k2", "kimi_k25")},
     "mistral": {"sliding_window": 9},
+    "qwen3_5_moe_text": _HYBRID | _QWEN_EXPERTS,
+    "qwen3_5_text": _HYBRID,
+    "qwen3_next": _HYBRID | _QWEN_EXPERTS | {"mlp_only_layers": [0]},
     "qwen3_moe": {"num_experts": 8, "mlp_only_layers": [0], "norm_topk_prob": True},
     "glm_moe_dsa": {"index_topk_freq": 2, "index_skip_topk_offset": 1},
 }
@@ -65,11 +74,13 @@ def randomized[M](build: Callable[[nnx.Rngs], M], seed: int = 0) -> M:
         values = rng.standard_normal(like.shape, np.float32)
         if like.ndim > 1:
             values /= like.shape[-1] ** 0.5
+        elif "A_log" in jax.tree_util.keystr(path):
+            values -= 3  # so that a state lasts for tens of tokens
         else:
             values = 0.2 * values + ("bias" not in jax.tree_util.keystr(path))
         return jax.device_put(values.astype(like.dtype))
 
-    return jax.tree.map_with_path(fill, jax.eval_shape(lambda: build(nnx.Rngs(0))))
+    return recentred(jax.tree.map_with_path(fill, jax.eval_shape(lambda: build(nnx.Rngs(0)))))
 
 
 def tiny_target(
@@ -84,7 +95,7 @@ def tiny_target(
 ) -> Target:
     """A random model of one of `FAMILIES`, or of a `model_type` that loads as one of them.
 
-    Its first layer is dense, unless it is Gemma, and a sliding window is 9 tokens long.
+    A sliding window is 9 tokens long, and every second layer of a hybrid attends.
 
     >>> tiny_target("deepseek_v3", layers=3).config.depth
     3
@@ -98,6 +109,8 @@ def tiny_target(
         "num_hidden_layers": layers,
     }
     keys |= {"max_position_embeddings": max_length, **_KEYS, **varied}
+    if layers == 1:
+        keys["full_attention_interval"] = 1
     config = registry.read_target(JsonConfig(keys), tied=False, eos_ids=eos_ids)
     build = registry.FAMILIES[config.family].build
     return randomized(lambda rngs: build(config, rngs=rngs, dtype=dtype), seed)
@@ -111,6 +124,8 @@ def tiny_drafter(method: str, target: Target, *, block_size: int = 6, seed: int 
     """
     config = target.config
     last, vocab = config.mtp_layer, VocabConfig(size=config.vocab_size)
+    if isinstance(own := last.attention, GQAConfig) and (own.gated or own.sinks):
+        last = config.draft_layer  # which a published format can hold
     dense = dataclasses.replace(last, mlp=MLPConfig(width=40))
     tapped: dict[str, Any] = {"taps": (0, 1, config.depth), "target_hidden": config.hidden}
 

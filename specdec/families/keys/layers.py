@@ -5,7 +5,14 @@ from typing import Any
 
 from specdec.families.keys import gqa, indexer, mla, mlp
 from specdec.families.keys.json_config import JsonConfig
-from specdec.layers.config import GQAConfig, LayerConfig, MLAConfig, MLPConfig, MoEConfig
+from specdec.layers.config import (
+    DeltaNetConfig,
+    GQAConfig,
+    LayerConfig,
+    MLAConfig,
+    MLPConfig,
+    MoEConfig,
+)
 
 type Layers = tuple[LayerConfig, ...]
 
@@ -20,7 +27,7 @@ KEYS = {
 
 def stack(
     config: JsonConfig,
-    attentions: Sequence[GQAConfig | MLAConfig],
+    attentions: Sequence[GQAConfig | MLAConfig | DeltaNetConfig],
     mlps: Sequence[MLPConfig | MoEConfig],
 ) -> Layers:
     config.choice("hidden_act", "silu", "swish")
@@ -31,16 +38,21 @@ def stack(
     )
 
 
+def attending(layers: Layers) -> list[GQAConfig | MLAConfig]:
+    """The attention of those layers that have any."""
+    return [one.attention for one in layers if not isinstance(one.attention, DeltaNetConfig)]
+
+
 def write(layers: Layers) -> dict[str, Any]:
     first, mlps = layers[0], [layer.mlp for layer in layers]
     keys = mlp.write(mlps) | {
         "hidden_size": first.hidden,
         "num_hidden_layers": len(layers),
-        "num_attention_heads": first.attention.heads,
+        "num_attention_heads": attending(layers)[0].heads,
         "hidden_act": "silu",
         "rms_norm_eps": first.norm_eps,
     }
-    attentions = [layer.attention for layer in layers]
+    attentions = attending(layers)
     if grouped := [one for one in attentions if isinstance(one, GQAConfig)]:
         keys |= gqa.write(grouped)
     if latent := [one for one in attentions if isinstance(one, MLAConfig)]:

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import re
 import sys
+import tempfile
 
 import numpy as np
 import torch
@@ -10,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.modeling_layers import MtpLayer
 
 from tests.parity.record import common
-from tests.parity.recordings import Recording, untidy
+from tests.parity.recordings import Recording, untidy, write_checkpoint
 
 LENGTH = 40  # beyond every original_max_position_embeddings below
 
@@ -90,6 +92,30 @@ SHARING = {
     "top_k_experts": 3,
     "moe_intermediate_size": 12,
 }
+HYBRID = GQA | {
+    "num_hidden_layers": 3,
+    "layer_types": [f"{kind}_attention" for kind in ("linear", "full", "linear")],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 10,
+}
+QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
+QWEN_EXPERTS |= {"shared_expert_intermediate_size": 20}
+QWEN_3_5 = HYBRID | {
+    "attn_output_gate": True,
+    "mamba_ssm_dtype": "float32",
+    "mlp_only_layers": [],
+    "mtp_num_hidden_layers": 1,
+    "mtp_use_dedicated_embeddings": False,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+    | {"mrope_interleaved": True, "mrope_section": [2, 1, 1]},
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+QWEN_VISION |= {"out_hidden_size": 32, "num_position_embeddings": 4, "patch_size": 2}
+# A centred norm's gain is then near 1, and a state lasts for tens of tokens.
+HYBRID_SHIFTS = {r"(?<!linear_attn\.)norm(_\w+)?\.weight": -1.0, "A_log": -4.0}
 
 # Configs are spelled as on the Hub, and leave out what the family has a default for.
 CASES = {
@@ -150,6 +176,14 @@ CASES = {
     | {"text_config": GEMMA | SHARING | {"model_type": "gemma4_text", "attention_bias": True}},
     "gemma4_unified": {"model_type": "gemma4_unified"}
     | {"text_config": GEMMA | {"model_type": "gemma4_unified_text", "attention_k_eq_v": True}},
+    "qwen3_next": HYBRID
+    | QWEN_EXPERTS
+    | {"model_type": "qwen3_next", "layer_types": None, "full_attention_interval": 3}
+    | {"mlp_only_layers": [1], "rope_theta": 100.0, "linear_conv_kernel_dim": 3},
+    "qwen3_5": {"model_type": "qwen3_5", "vision_config": QWEN_VISION, "tie_word_embeddings": True}
+    | {"text_config": QWEN_3_5 | {"model_type": "qwen3_5_text"}},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe", "vision_config": QWEN_VISION}
+    | {"text_config": QWEN_3_5 | QWEN_EXPERTS | {"model_type": "qwen3_5_moe_text"}},
 }
 
 
@@ -208,6 +242,46 @@ def mtp_drafter(recording, target):
     return lambda tokens, states: common.chain(forward, target.lm_head, tokens, states[-1])
 
 
+def qwen_mtp_block(config):
+    """A text model of one full layer, whose block and final norm are an MTP layer's."""
+    one = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "mlp_only_layers": []}
+    return config.get("text_config", config) | one
+
+
+def qwen_mtp_shapes(config):
+    block = qwen_mtp_block(config)
+    shapes, width = common.saved_form(build(block))[1], block["hidden_size"]
+    own = (re.search(r"(layers\.0|\.norm)\..*", name) for name in shapes)
+    shapes = {f"mtp.{found[0].lstrip('.')}": shapes[found.string] for found in own if found}
+    shapes |= {f"mtp.pre_fc_norm_{part}.weight": [width] for part in ("embedding", "hidden")}
+    return shapes | {"mtp.fc.weight": [width, 2 * width]}
+
+
+def qwen_mtp_drafter(recording, target):
+    """transformers skips these tensors, so its parts are joined here as vLLM joins its own."""
+    stored, config = recording.tensors(), qwen_mtp_block(recording.config)
+    inner = {k.replace("mtp.", "model."): x for k, x in stored.items() if k.startswith("mtp.")}
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(folder, config, inner)
+        block = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").model
+
+    def normed(part, x):
+        norm = copy.deepcopy(block.norm)
+        norm.weight.data = torch.tensor(stored[f"mtp.pre_fc_norm_{part}.weight"])
+        return norm(x)
+
+    def forward(tokens, hidden):
+        parts = normed("embedding", target.get_input_embeddings()(tokens)), normed("hidden", hidden)
+        x = torch.cat(parts, dim=-1) @ torch.tensor(stored["mtp.fc.weight"]).T
+        return block(inputs_embeds=x, use_cache=False).last_hidden_state
+
+    def draft(tokens, states):
+        hidden = target.model(tokens[:, :-1], use_cache=False).last_hidden_state
+        return common.chain(forward, target.lm_head, tokens, hidden)
+
+    return draft
+
+
 @torch.no_grad()
 def record(name, config):
     saved_config, shapes = common.saved_form(build(config))
@@ -216,6 +290,9 @@ def record(name, config):
     if config.get("num_nextn_predict_layers"):
         shapes |= mtp_shapes(config)
     facts = {"library": common.library("transformers"), "saved_config": saved_config}
+    if is_hybrid := name in ("qwen3_next", "qwen3_5", "qwen3_5_moe"):
+        shapes |= qwen_mtp_shapes(config)
+        facts["shifts"] = HYBRID_SHIFTS
     if name == "gemma4":  # at the usual gain its five layers amplify float32 rounding past 1e-4
         facts["gain"] = 0.5
     recording = Recording(name, config, shapes, facts)
@@ -223,7 +300,7 @@ def record(name, config):
 
     chosen = {}
     for i, layer in enumerate(getattr(model.base_model, "layers", ())):
-        if getattr(layer.self_attn, "indexer", None) is not None:
+        if getattr(getattr(layer, "self_attn", None), "indexer", None) is not None:
             layer.self_attn.indexer.register_forward_hook(
                 lambda _, __, out, i=i: chosen.update({f"chosen_{i}": np.sort(out[0].numpy())})
             )
@@ -232,6 +309,8 @@ def record(name, config):
     arrays = {"inputs": inputs, "logits": logits, **chosen}
     if config.get("num_nextn_predict_layers"):
         arrays |= common.draft_everywhere(model, mtp_drafter(recording, model))
+    if is_hybrid:
+        arrays |= common.draft_everywhere(model, qwen_mtp_drafter(recording, model))
     recording.save(**arrays)
 
 
