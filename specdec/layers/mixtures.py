@@ -1,13 +1,14 @@
 """Mixtures of experts that are not DeepSeek's: Qwen's hybrids', and gpt-oss's."""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from specdec.layers.config import MLPConfig, MoEConfig
 from specdec.layers.linear import Linear
-from specdec.layers.moe import MLP, MoE
+from specdec.layers.moe import MLP, ClampedExperts, MoE
 from specdec.parallel.layout import Layout
 
 
@@ -27,10 +28,28 @@ class GatedSharedMoE(MoE):
         return super().__call__(x, layout) + share * self.shared_expert(x, layout)
 
 
+class ClampedMoE(nnx.Module):
+    """gpt-oss's, whose router has a bias."""
+
+    def __init__(self, config: MoEConfig, hidden: int, *, rngs: nnx.Rngs, dtype: DTypeLike):
+        self.count = config.experts_per_token
+        # Float32 in every model: rounding here changes which experts run.
+        self.router = Linear(hidden, config.experts, bias=True, rngs=rngs, dtype=jnp.float32)
+        self.experts = ClampedExperts(config, hidden, rngs=rngs, dtype=dtype)
+
+    def __call__(
+        self, x: Float[Array, "batch rows hidden"], layout: Layout
+    ) -> Float[Array, "batch rows hidden"]:
+        best, chosen = jax.lax.top_k(self.router(x), self.count)
+        return self.experts(x, chosen, jax.nn.softmax(best), layout)
+
+
 def feed_forward_block(
     config: MLPConfig | MoEConfig, hidden: int, *, rngs: nnx.Rngs, dtype: DTypeLike
-) -> MLP | MoE:
+) -> MLP | MoE | ClampedMoE:
     if isinstance(config, MLPConfig):
         return MLP(config, hidden, rngs=rngs, dtype=dtype)
+    if config.limit is not None:
+        return ClampedMoE(config, hidden, rngs=rngs, dtype=dtype)
     kind = GatedSharedMoE if config.gated_shared_width else MoE
     return kind(config, hidden, rngs=rngs, dtype=dtype)

@@ -52,6 +52,7 @@ _VARIED: dict[str, dict[str, Any]] = {
         **{"hidden_size_per_layer_input": 6},
     },
     "glm4_moe": {"attention_bias": True, "use_qk_norm": True},
+    "gpt_oss": {"sliding_window": 9, "num_local_experts": 8, "swiglu_limit": 1.5},
     **{kimi: {"n_group": 1} for kimi in ("kimi_k2", "kimi_k25")},
     "mistral": {"sliding_window": 9},
     "qwen3_5_moe_text": _HYBRID | _QWEN_EXPERTS,

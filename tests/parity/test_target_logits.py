@@ -23,7 +23,7 @@ def test_logits_without_a_cache(name):
     np.testing.assert_allclose(logits[0], arrays["logits"], rtol=0, atol=1e-4)
 
 
-COVERED = {"kimi_k25", "glm4_moe", "qwen3_moe", "mistral", "gemma4_unified"}
+COVERED = {"kimi_k25", "glm4_moe", "qwen3_moe", "mistral", "gemma4_unified", "qwen3_5_moe"}
 """These attend as another does, or are paged beside a drafter elsewhere."""
 PAGED = [name for name in TARGETS if name not in COVERED]
 

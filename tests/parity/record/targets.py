@@ -184,6 +184,12 @@ CASES = {
     | {"text_config": QWEN_3_5 | {"model_type": "qwen3_5_text"}},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe", "vision_config": QWEN_VISION}
     | {"text_config": QWEN_3_5 | QWEN_EXPERTS | {"model_type": "qwen3_5_moe_text"}},
+    # The experts are as wide as the stream, as in the real ones, where a transpose then fits too.
+    "gpt_oss": GQA
+    | {"model_type": "gpt_oss", "intermediate_size": 32, "head_dim": 12, "sliding_window": 7}
+    | {"num_local_experts": 8, "num_experts_per_tok": 3, "experts_per_token": 3}
+    | {"swiglu_limit": 1.5, "initial_context_length": 32, "rope_theta": 150.0}
+    | {"rope_scaling": YARN | {"truncate": False}},
 }
 
 
