@@ -120,8 +120,7 @@ def save_target(target: Target, folder: Source, *, mtp: MTP | None = None) -> Pa
         "tie_word_embeddings": HEAD not in tensors,
         "bos_token_id": None,
         "eos_token_id": list(model.eos_ids) or None,
-        "num_nextn_predict_layers": int(mtp is not None),
-        **mtp_format.sharing_keys(None if mtp is None else mtp.config),
+        **mtp_format.keys_inside(mtp, model),
     }
     tensors |= {name: x.T for name, x in tensors.items() if re.fullmatch(family.transposed, name)}
     if mtp is not None:

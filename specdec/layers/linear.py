@@ -15,6 +15,7 @@ from pallas_kernels import QuantizedMatrix, thin_matmul, thin_matmul_implementat
 from pallas_kernels.backends import target_device
 from pallas_kernels.products import einsum
 from pallas_kernels.quantized import Matrix
+from pallas_kernels.rounding import Scheme, scheme_of
 from specdec.layers.norms import LayerNorm, RMSNorm
 from specdec.parallel.layout import Layout
 
@@ -89,10 +90,16 @@ def project_each(
     norm: RMSNorm | None = None,
     ahead: Sequence[Linear] = (),
 ) -> list[Array]:
-    """`linear(norm(x))` for each, in one launch where a kernel can.
+    """`linear(norm(x))` for each, in one launch for neighbours of one format where a kernel can.
 
     Here and below, `ahead` are the layers that run next, whose weights that kernel starts to fetch.
     """
+    runs = [list(run) for _, run in itertools.groupby(linears, _scheme)]
+    if len(runs) > 1:
+        pairs = zip(runs, [*runs[1:], ahead], strict=True)
+        return [
+            y for run, then in pairs for y in project_each(x, layout, *run, norm=norm, ahead=then)
+        ]
     joined = _by_kernel(x, layout, linears, ahead, norm=norm)
     if joined is None:
         x = x if norm is None else norm(x)
@@ -100,6 +107,10 @@ def project_each(
     ends = itertools.accumulate(linear.weight.shape[0] for linear in linears[:-1])
     parts = zip(linears, jnp.split(joined, list(ends), axis=-1), strict=True)
     return [linear.biased(part) for linear, part in parts]
+
+
+def _scheme(linear: Linear) -> Scheme | None:
+    return scheme_of(weight) if isinstance(weight := linear.weight[...], QuantizedMatrix) else None
 
 
 def project_onto(

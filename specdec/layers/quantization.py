@@ -22,10 +22,13 @@ def check_scheme(scheme: Scheme | None, name: str = "quantize") -> None:
 
 
 def matrices(model: nnx.Module) -> dict[str, nnx.Variable]:
-    """By path, the weights that are only ever multiplied by, and so can stay quantised."""
+    """By path, the weights that are only ever multiplied by, and so can stay quantised.
+
+    A router's is not among them, since rounding it changes which experts run.
+    """
     found: dict[str, nnx.Variable] = {}
     for path, node in nnx.iter_graph(model):
-        if isinstance(node, Linear):
+        if isinstance(node, Linear) and "router" not in path:
             found[".".join(map(str, (*path, "weight")))] = node.weight
         elif isinstance(node, PerExpert):
             found[".".join(map(str, path))] = node

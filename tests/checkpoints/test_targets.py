@@ -259,8 +259,9 @@ def test_a_saved_target_has_the_published_names_and_loads_again(name, tmp_path):
     again = load_target(save_target(model, tmp_path), dtype="float32")
     assert again.config == model.config
     assert_same_weights(again, model)
-    mtp = f"model.layers.{model.config.depth}."
+    mtp = f"model.layers.{model.config.depth}.", "mtp."
     published = {key for key in Recording.load(name).shapes if not key.startswith(mtp)}
     if "text_config" in Recording.load(name).config:  # its text model is saved alone
-        published = {key.replace("language_model.", "") for key in published if "language_" in key}
+        text = (key for key in published if "language_" in key or key == "lm_head.weight")
+        published = {key.replace("language_model.", "") for key in text}
     assert set(tensors.tensor_names(tmp_path)) == published
