@@ -1,6 +1,6 @@
 """Whole rounds and prefill at real shapes, with RANDOM WEIGHTS and FORCED ACCEPTANCE, on an H100.
 
-    python -m benchmarks.rounds [qwen3-8b] [deepseek-v2-lite] [--output FILE]
+    python -m benchmarks.rounds [SHAPE ...] [--output FILE]
 
 A round's split comes from differences: `verify` is a round whose drafts cost nothing. Programs
 compile from shapes, and weights are drawn only when their turn comes, or they would not all fit.
@@ -23,17 +23,25 @@ import specdec
 from benchmarks import floors
 from benchmarks.shapes import MODELS, Forced, normal, random_drafter, random_target
 from benchmarks.turns import Measure, Work, finish, take_turns
+from pallas_kernels import record_choices
 from specdec.engine.programs import Weights
 from specdec.families.decoder import DecoderConfig, Transformer
-from specdec.memory.kind import FOREVER
+from specdec.memory.kind import Retention
 from specdec.memory.kv_cache import KVCache
 from specdec.policy.settings import Settings
 from specdec.round.compiling import GPU_OPTIONS
 from specdec.round.prefill import Chunk, prefill
 from specdec.round.state import Requests, State, Status
 
-METHODS = {"qwen3-8b": ["eagle3", "dflash"], "deepseek-v2-lite": ["mtp"]}
+METHODS = {
+    "qwen3-8b": ["eagle3", "dflash"],
+    "deepseek-v2-lite": ["mtp"],
+    "qwen3-30b-a3b": ["eagle3"],
+    "qwen3.5-27b": ["mtp"],
+}
+BATCHES = {"qwen3-8b": [1, 16], "deepseek-v2-lite": [1, 16]}
 ROUNDS, RIGHT, PAGE_SIZE, CHUNK = 8, 2, 64, 4096
+MIXERS = "gqa", "mla", "expanded_mla", "gated_delta"
 GREEDY = specdec.SamplingParams(max_new_tokens=4096)
 SAMPLED = specdec.SamplingParams(max_new_tokens=4096, temperature=1, top_k=50, top_p=0.9)
 
@@ -51,6 +59,19 @@ def seconds(call: Callable[[], Any]) -> float:
     return statistics.median(times)
 
 
+def page_table(
+    retention: Retention, batch: int, pages: int, context: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Shuffled pages where the engine gives them: a state has only those that end a chunk."""
+    places, table = np.arange(pages), np.full((batch, pages), -1, np.int32)
+    if writes := retention.writes:
+        places = places[
+            (~places % (CHUNK // PAGE_SIZE) < writes) | (places >= context // PAGE_SIZE - writes)
+        ]
+    table[:, places] = rng.permutation(batch * len(places)).reshape(batch, -1)
+    return table
+
+
 class Program:
     """`run(target, drafter, state)`, on requests that have `context` tokens, and noise as cache."""
 
@@ -59,19 +80,23 @@ class Program:
     ):
         pages = (context + ROUNDS * (drafts + 1) + models[1].reach(drafts)) // PAGE_SIZE + 1
         rng = np.random.default_rng(0)
-        self.table = rng.permutation(batch * pages).astype("i4").reshape(batch, pages)
+        retentions = {memory.retention for model in models for memory in model.memories}
+        self.tables = {one: page_table(one, batch, pages, context, rng) for one in retentions}
         vocab = models[0].config.vocab_size
         self.tokens = rng.integers(vocab, size=(batch, PAGE_SIZE * pages), dtype="i4")
         self.context = context
 
         def call(weights: Weights, caches: list[KVCache], requests: Requests) -> tuple[Any, Any]:
-            cache, draft_cache = (c.replace(page_tables={FOREVER: self.table}) for c in caches)
+            cache, draft_cache = (c.replace(page_tables=self.tables) for c in caches)
             state = State(requests, cache, draft_cache, specdec.Policy(), drafts)
             state, info = run(*weights.models, state)
             return [c.replace(page_tables={}) for c in (state.cache, state.draft_cache)], info
 
         inputs = jax.eval_shape(partial(self._inputs, params=GREEDY), models)
-        self._lowered = jax.jit(call, donate_argnums=1).lower(Weights.of(*models), *inputs)
+        with record_choices() as choices:
+            self._lowered = jax.jit(call, donate_argnums=1).lower(Weights.of(*models), *inputs)
+        ran = {(operation, choice.name) for operation, choice in choices if operation in MIXERS}
+        assert {name for _, name in ran} == {"mosaic_gpu"}, f"a layer fell back: {ran}"
 
     def compile(self) -> Self:
         self._compiled = self._lowered.compile(GPU_OPTIONS)
@@ -88,8 +113,9 @@ class Program:
         return seconds(call), jax.device_get(call())
 
     def _inputs(self, models: Models, params: specdec.SamplingParams) -> tuple[Any, Requests]:
-        target, layout, full = models[0], specdec.Layout(), np.ones(len(self.table), np.int32)
-        allocate = partial(KVCache.allocate, pages=lambda _: self.table.size, layout=layout)
+        target, layout, full = models[0], specdec.Layout(), np.ones(len(self.tokens), np.int32)
+        pages = {retention: int(table.max()) + 1 for retention, table in self.tables.items()}
+        allocate = partial(KVCache.allocate, pages=pages.__getitem__, layout=layout)
         shapes = jax.eval_shape(lambda: [allocate(m.memories, dtype=target.dtype) for m in models])
         row = Settings.of([0] * self.context, params, target.config, target.config.max_length)
         requests = Requests.fresh(*models, self.tokens, Settings.stack([row] * len(full)))
@@ -155,7 +181,7 @@ def time_prefill(config: DecoderConfig, length: int) -> Measure:
 def jobs(models: Iterable[str], batches: Iterable[int], context: int, prompt: int) -> Work:
     work = {}
     for name in models:
-        for batch, method in itertools.product(batches, METHODS[name]):
+        for batch, method in itertools.product(batches or BATCHES.get(name, [1]), METHODS[name]):
             job = partial(time_rounds, MODELS[name], method, batch, context)
             work[f"{name}-{method}-b{batch}"] = job
         work[f"{name}-prefill"] = partial(time_prefill, MODELS[name], prompt)
@@ -165,7 +191,9 @@ def jobs(models: Iterable[str], batches: Iterable[int], context: int, prompt: in
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", choices=METHODS)
-    parser.add_argument("--batch", type=int, nargs="*", default=[1, 16])
+    parser.add_argument(
+        "--batch", type=int, nargs="*", default=[], help="by default, each shape's own"
+    )
     parser.add_argument("--context", type=int, default=4096)
     parser.add_argument("--prefill", type=int, default=8192, metavar="TOKENS")
     parser.add_argument("--output", type=Path, help="write the figures here as JSON")

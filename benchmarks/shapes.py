@@ -5,6 +5,7 @@ and its head is that embedding shifted by one. So tokens, and the experts that t
 real text, while `Forced` knows the right drafts.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,7 @@ from specdec.drafters.mtp import MTP, MTPConfig
 from specdec.drafters.wrapper import Wrapper
 from specdec.families.decoder import DecoderConfig, Transformer
 from specdec.layers import config as c
+from specdec.layers.norms import CentredNorm
 from specdec.memory.kind import Caches
 
 
@@ -29,18 +31,27 @@ def _model(family: str, vocab: int, *layers: c.LayerConfig) -> DecoderConfig:
     return DecoderConfig(family=family, vocab_size=vocab, layers=layers, max_length=32_768)
 
 
-def _layer(hidden: int, attention: Any, mlp: int | c.MoEConfig) -> c.LayerConfig:
+def _layer(hidden: int, attention: Any, mlp: int | c.MoEConfig, **more: Any) -> c.LayerConfig:
     wide = c.MLPConfig(width=mlp) if isinstance(mlp, int) else mlp
-    return c.LayerConfig(hidden=hidden, attention=attention, mlp=wide)
+    return c.LayerConfig(hidden=hidden, attention=attention, mlp=wide, **more)
 
 
 _QWEN = _layer(4096, c.GQAConfig(heads=32, kv_heads=8, head_dim=128, qk_norm=True), 12_288)
 _MLA = c.MLAConfig(heads=16, q_rank=None, kv_rank=512, nope_dim=128, rope_dim=64, value_dim=128)
 _MOE = c.MoEConfig(width=1408, experts=64, experts_per_token=6, shared_experts=2, scoring="softmax")
 _LITE = [_layer(2048, _MLA, 10_944), *26 * [_layer(2048, _MLA, _MOE)]]
+_EXPERTS = c.MoEConfig(width=768, experts=128, experts_per_token=8, scoring="softmax")
+_A3B = _layer(2048, c.GQAConfig(heads=32, kv_heads=4, head_dim=128, qk_norm=True), _EXPERTS)
+_DELTA = c.DeltaNetConfig(key_heads=16, value_heads=48, key_dim=128, value_dim=128)
+_GATED = c.GQAConfig(
+    heads=24, kv_heads=4, head_dim=256, qk_norm=True, gated=True, rope=c.RopeConfig(fraction=0.25)
+)
+_HYBRID = [_layer(5120, kind, 17_408, centred_norms=True) for kind in (*3 * [_DELTA], _GATED)]
 MODELS = {
     "qwen3-8b": _model("qwen3", 151_936, *36 * [_QWEN]),
     "deepseek-v2-lite": _model("deepseek_v2", 102_400, *_LITE),
+    "qwen3-30b-a3b": _model("qwen3_moe", 151_936, *48 * [_A3B]),
+    "qwen3.5-27b": _model("qwen3_5_text", 248_320, *16 * _HYBRID),
 }
 
 
@@ -56,7 +67,11 @@ def _random[M](build: Callable[..., M], config: object) -> M:
         normal(seed, x.shape, x.dtype, 0.02) if x.ndim > 1 else jnp.ones(x.shape, x.dtype)
         for seed, x in enumerate(leaves)
     ]
-    return jax.tree.unflatten(structure, weights)
+    model = jax.tree.unflatten(structure, weights)
+    for _, node in nnx.iter_graph(model):
+        if isinstance(node, CentredNorm):
+            node.weight[...] -= node.offset
+    return model
 
 
 def random_target(config: DecoderConfig) -> Transformer:
@@ -75,6 +90,10 @@ def random_drafter(method: str, target: Transformer) -> Drafter:
             reduced = VocabConfig(
                 size=vocab.size, draft_size=min(32_000, vocab.size // 4), own_head=True
             )
+            if isinstance(mlp := layer.mlp, c.MoEConfig):  # as wide as a token's experts together
+                layer = dataclasses.replace(
+                    layer, mlp=c.MLPConfig(width=mlp.width * mlp.experts_per_token)
+                )
             taps = (2, depth // 2, depth - 3)
             eagle3 = Eagle3Config(
                 layers=(layer,), vocab=reduced, taps=taps, target_hidden=layer.hidden

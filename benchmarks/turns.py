@@ -24,6 +24,7 @@ type Work = Mapping[str, Callable[[], Measure]]
 def take_turns(work: Work) -> dict[str, Any]:
     """The device's name, and under "shapes" the figures of each measurement that succeeded."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.92"
     spawn, workers, machine, shapes = multiprocessing.get_context("spawn"), {}, {}, {}
     for name, prepare in work.items():
         ours, theirs = spawn.Pipe()

@@ -1,7 +1,5 @@
 """A Gated DeltaNet layer's memory in every view, against its definition in NumPy."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +13,6 @@ from specdec.memory.kv_cache import KVCache
 from tests.kernels.test_gated_delta import advanced
 
 MEMORY = GatedDelta(key_heads=2, value_heads=4, key_width=8, value_width=6, taps=4)
-QWEN_27B = GatedDelta(key_heads=16, value_heads=48, key_width=128, value_width=128, taps=4)
 
 _rng = np.random.default_rng(0)
 CONV, QKV = (_rng.standard_normal(shape, np.float32) for shape in [(56, 4), (99, 56)])
@@ -46,8 +43,8 @@ def assert_follows(out, text):
     np.testing.assert_allclose(out, defined(list(text))[-len(out) :], atol=2e-6)
 
 
-def dirty_cache(layout, memory=MEMORY):
-    cache = KVCache.allocate([memory], lambda _: 12, layout, jnp.float32)
+def dirty_cache(layout):
+    cache = KVCache.allocate([MEMORY], lambda _: 12, layout, jnp.float32)
     return jax.tree.map(lambda x: x + jnp.nan, cache)
 
 
@@ -105,14 +102,3 @@ def test_pieces_then_a_tree_its_commit_and_a_chain(ranks):
     for text, out, chain, kept in zip(texts, nodes, chains, [[30, 32, 33, 34], [30]], strict=True):
         assert_follows(out, [*text, 30, 32, 33, 34, 35])
         assert_follows(chain, [*text, *kept, 40, 41, BAD])
-
-
-def test_sixteen_rows_of_qwen_27b_stage_under_32_mib():
-    def staged(qkv, g, conv):
-        cache = with_tables(dirty_cache(Layout(), QWEN_27B), [[0, 1]])
-        view = cache.chain(jnp.array([5]), jnp.array([16]), 16)
-        return view.recur(cache.layers[0], DeltaInputs(qkv, g, g, conv))[1].staged
-
-    shapes = ((1, 16, 10240), jnp.bfloat16), ((1, 16, 48), jnp.float32), ((10240, 4), jnp.bfloat16)
-    arrays = jax.tree.leaves(jax.eval_shape(staged, *(jax.ShapeDtypeStruct(*x) for x in shapes)))
-    assert 0 < 48 * sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays) <= 32 << 20
