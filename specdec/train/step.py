@@ -16,6 +16,7 @@ from specdec.errors import SpecdecError
 from specdec.families.target import Target
 from specdec.layers.indexer import Indexer
 from specdec.layers.moe import Router
+from specdec.layers.quantization import dequantized
 from specdec.train.batches import Batch
 from specdec.train.losses import Loss, Metrics
 
@@ -36,7 +37,7 @@ class TrainState(struct.PyTreeNode):
     @classmethod
     @partial(jax.jit, static_argnames=("cls", "optimizer"))
     def create(cls, drafter: Drafter, optimizer: optax.GradientTransformation) -> Self:
-        drafter = cast(drafter, jnp.float32)
+        drafter = cast(dequantized(drafter), jnp.float32)
         if not (weights := nnx.to_pure_dict(nnx.state(drafter, _trained(drafter)))):
             raise SpecdecError(f"{type(drafter).__name__} has no nnx.Param to train")
         return cls(drafter, optimizer.init(weights), jnp.int32(0))
