@@ -9,6 +9,7 @@ from specdec.checkpoints.reading import TORCHSPEC_DEPTH, Reading
 from specdec.checkpoints.vocabulary import read_vocabulary
 from specdec.checkpoints.weights import Spelling
 from specdec.drafters.dflash import DFlashConfig
+from specdec.drafters.dflash2 import DFlash2Config
 from specdec.drafters.dspark import DSparkConfig
 from specdec.families.keys.gqa import SLIDING
 from specdec.families.target import TargetConfig
@@ -40,7 +41,7 @@ KEYS = {
 }
 
 
-def read(reading: Reading, *, dspark: bool = False) -> DFlashConfig:
+def read(reading: Reading, *, dspark: bool = False, name: str = "DFlash") -> DFlashConfig:
     config = reading.config
     for key, value in _PLAIN.items():
         config.choice(key, value)
@@ -52,7 +53,7 @@ def read(reading: Reading, *, dspark: bool = False) -> DFlashConfig:
         raise config.error(f"mask_token_id {mask} is outside the vocabulary")
     rank = config.count("markov_rank", 256) if dspark else 0
     reading.notes.append(
-        f"{'DSpark' if rank else 'DFlash'}, {drafts} drafts a block of {block_size}"
+        f"{'DSpark' if rank else name}, {drafts} drafts a block of {block_size}"
         + ("" if "block_size" in config else " (the format's default: no block_size is stated)")
     )
 
@@ -175,11 +176,11 @@ def write_zlab(
 def write_speculators(
     config: DFlashConfig, decoder: dict[str, Any], target: TargetConfig, name: str | None
 ) -> dict[str, Any]:
-    method = "dspark" if isinstance(config, DSparkConfig) else "dflash"
+    method = {DSparkConfig: "dspark", DFlash2Config: "dflash2"}.get(type(config), "dflash")
     drafts = config.block_size - (not config.sample_from_anchor)
     if any(_sliding(config)) and not any(config.causal):
         decoder = decoder | {"is_causal": False}  # all that vLLM and SGLang heed in a DSpark
-    elif method == "dflash" and len(set(config.causal)) > 1:
+    elif method != "dspark" and len(set(config.causal)) > 1:
         warnings.warn(_MIXED, stacklevel=5)
     keys = speculators.envelope(method, decoder, drafts, target, name) | {
         _AUX_IDS: [tap % (target.depth + 1) for tap in config.taps],

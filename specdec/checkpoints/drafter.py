@@ -29,7 +29,7 @@ def load_drafter(
     taps: Sequence[int] | None = None,
     like: Drafter | None = None,
 ) -> tuple[Drafter, list[str]]:
-    """Loads EAGLE, EAGLE-3, DFlash, DSpark, an MTP head or a small model, in the target's type.
+    """Loads any EAGLE or DFlash, DSpark, an MTP head or a small model, in the target's type.
 
     Args:
         source: A folder, a Hub id, or `id@revision`.

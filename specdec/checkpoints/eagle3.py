@@ -34,13 +34,13 @@ KEYS = {*_FLAGS, *_PLAIN, *_TAP_COUNTS, EAGLE_IDS, _SHORT_IDS}
 KEYS |= {"target_layer_ids", "parallel_draft_config", "bias"}  # a bias shows as a tensor
 
 
-def read(reading: Reading) -> Eagle3Config:
+def read(reading: Reading, name: str = "EAGLE-3") -> Eagle3Config:
     config = reading.config
     for key, value in _PLAIN.items():
         config.choice(key, value)
     config.section("parallel_draft_config").choice("parallel_draft_step", 1)
     flags = {flag: config.flag(flag) for flag in _FLAGS}
-    reading.notes.append(", ".join(["EAGLE-3", *filter(flags.get, flags)]))
+    reading.notes.append(", ".join([name, *filter(flags.get, flags)]))
     if flags["norm_output"] and not reading.is_speculators:
         reading.notes.append("reads norm_output as vLLM does: the normed state is fed back")
     taps = reading.choose_taps(*_taps(reading))
@@ -110,10 +110,15 @@ def spelling(reading: Reading) -> Spelling:
 
 
 def write_speculators(
-    config: Eagle3Config, decoder: dict[str, Any], target: TargetConfig, name: str | None
+    config: Eagle3Config,
+    decoder: dict[str, Any],
+    target: TargetConfig,
+    name: str | None,
+    method: str = "eagle3",
+    drafts: int = _SUGGESTED_DRAFTS,
 ) -> dict[str, Any]:
     counted = decoder | {_TAP_COUNTS[0]: len(config.taps)}  # vLLM looks here, or assumes three
-    keys = speculators.envelope("eagle3", counted, _SUGGESTED_DRAFTS, target, name)
+    keys = speculators.envelope(method, counted, drafts, target, name)
     keys[EAGLE_IDS] = [tap % (target.depth + 1) for tap in config.taps]
     return keys | {flag: getattr(config, flag) for flag in _FLAGS}
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from jax.typing import DTypeLike
 
-from specdec.checkpoints import dflash, eagle, eagle3, mtp, own
+from specdec.checkpoints import dflash, dflash2, eagle, eagle3, mtp, own, peagle
 from specdec.checkpoints.folder import check_writable, sealed, write_folder
 from specdec.checkpoints.methods import CLASSES, EXTRAS, identify, read_method
 from specdec.checkpoints.reading import Reading, flattened
@@ -17,9 +17,11 @@ from specdec.checkpoints.vocabulary import EMBEDDING, HEAD, borrowable, vocabula
 from specdec.checkpoints.weights import named_tensors, rounded, weight_type
 from specdec.drafters.base import Drafter
 from specdec.drafters.dflash import DFlashConfig
+from specdec.drafters.dflash2 import DFlash2Config
 from specdec.drafters.eagle import EagleConfig
-from specdec.drafters.eagle3 import Eagle3Config
+from specdec.drafters.eagle3 import Eagle3, Eagle3Config
 from specdec.drafters.mtp import MTPConfig
+from specdec.drafters.peagle import PEagleConfig
 from specdec.errors import CheckpointError
 from specdec.families.keys.json_config import JsonConfig
 from specdec.families.registry import DECODERS, write_layers
@@ -39,11 +41,11 @@ def save_drafter(
     compact: bool = False,
     format: Format | None = None,
 ) -> Path:
-    """Saves EAGLE-3 and DSpark as `speculators` does, DFlash as Z Lab does, and MTP as ours.
+    """Saves EAGLE-3, P-EAGLE and DSpark as `speculators` does, either DFlash as Z Lab does.
 
-    A DFlash drafter that Z Lab's format cannot hold takes that of `speculators`. What another
-    engine would misread is saved so that only specdec opens it. So is a drafter of your own class,
-    which `load_drafter` needs an instance of.
+    A DFlash drafter that Z Lab's format cannot hold takes that of `speculators`. MTP, and what
+    another engine would misread, are saved so that only specdec opens them. So is a drafter of your
+    own class, which `load_drafter` needs an instance of.
 
     Args:
         drafter: What to save.
@@ -54,7 +56,8 @@ def save_drafter(
         dtype: The stored type; by default the drafter's.
         compact: Omit the embedding and the head wherever they equal the target's.
         format: Insists on one: "specforge" (`LlamaForCausalLMEagle3`, which both SGLang and vLLM
-            read) for EAGLE-3, "zlab" for DFlash, or "speculators".
+            read) for EAGLE-3, "zlab" for DFlash, or "speculators". None holds a lookup head, so
+            that is left out.
 
     >>> import tempfile
     >>> from specdec.testing import tiny_drafter, tiny_target
@@ -87,8 +90,12 @@ def _published(
     asked: Format | None,
 ) -> tuple[dict[str, Any], _Tensors]:
     drafter.check(target)
+    if asked and isinstance(drafter, Eagle3) and drafter.lookup is not None:
+        warnings.warn(f"the {asked} format has no lookup head, so it is left out", stacklevel=3)
+        drafter = drafter.with_lookup(0)
     model, shared = target.config, borrowable(drafter, target)
-    tensors = named_tensors(drafter, dtype) | vocabulary_maps(drafter, model.vocab_size)
+    tensors = named_tensors(drafter, dtype, dflash2.as_published)
+    tensors |= vocabulary_maps(drafter, model.vocab_size)
     settings, tensors = _with_rising_taps(drafter.config, tensors)
     projection = "eh_proj.weight" if isinstance(settings, MTPConfig) else "fc.weight"
     stored = weight_type(tensors[projection].dtype)
@@ -119,7 +126,7 @@ def _published(
     cause = f"the {chosen} format cannot state this drafter's {unstated or 'borrowed head'}"
     if asked and (unstated or headless):
         raise CheckpointError(cause + ("" if unstated else "; save it without compact"))
-    if unstated:
+    if unstated and not headless:
         warnings.warn(f"{cause}, so only specdec will load it", stacklevel=3)
     return sealed(config) if unstated or headless else config, tensors
 
@@ -131,7 +138,7 @@ def _with_rising_taps(settings: Any, tensors: _Tensors) -> tuple[Any, _Tensors]:
     taps = settings.taps
     order = sorted(range(len(taps)), key=lambda i: (taps[i] == FINAL, taps[i]))
     moved = dict(tensors)
-    for name in tensors.keys() & {"fc.weight", "input_norm.weight"}:
+    for name in tensors.keys() & {"fc.weight", "input_norm.weight", "mask_hidden"}:
         parts = np.split(tensors[name], len(taps), axis=-1)
         moved[name] = np.concatenate([parts[i] for i in order], axis=-1)
     if "fc_norm.0.weight" in tensors:
@@ -143,7 +150,9 @@ def _with_rising_taps(settings: Any, tensors: _Tensors) -> tuple[Any, _Tensors]:
 
 def _format(settings: Any, shared: _Tensors, asked: Format | None) -> str:
     """`asked` if it can hold the drafter; by default, the first that can."""
-    if isinstance(settings, Eagle3Config):
+    if isinstance(settings, PEagleConfig):
+        formats = ["speculators"]
+    elif isinstance(settings, Eagle3Config):
         # SGLang puts the target's embedding in place of the drafter's.
         fits = eagle3.fits_specforge(settings) and EMBEDDING in shared
         formats = ["speculators", *["specforge"] * fits]
@@ -176,6 +185,8 @@ def _config(settings: Any, chosen: str, target: TargetConfig, name: str | None) 
         keys = eagle.write(settings, decoder(settings.layers, *eagle.FAMILIES))
     elif chosen == "specforge":
         keys = eagle3.write_specforge(settings, decoder(settings.layers, "llama"), target)
+    elif isinstance(settings, PEagleConfig):
+        keys = peagle.write(settings, decoder(settings.layers, *eagle3.FAMILIES), target, name)
     elif isinstance(settings, Eagle3Config):
         layers = decoder(settings.layers, *eagle3.FAMILIES)
         keys = eagle3.write_speculators(settings, layers, target, name)
@@ -184,4 +195,6 @@ def _config(settings: Any, chosen: str, target: TargetConfig, name: str | None) 
     else:
         layers = decoder(settings.layers, *dflash.FAMILIES)
         keys = dflash.write_speculators(settings, layers, target, name)
+    if isinstance(settings, DFlash2Config):
+        keys = dflash2.write(settings, keys)
     return keys | {"target_model_name_or_path": name, "specdec": ours}

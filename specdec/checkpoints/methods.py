@@ -6,15 +6,28 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from specdec.checkpoints import assistant, dflash, eagle, eagle3, mtp, own
+from specdec.checkpoints import (
+    assistant,
+    dflash,
+    dflash2,
+    eagle,
+    eagle3,
+    mtp,
+    own,
+    peagle,
+    speculators,
+)
 from specdec.checkpoints.reading import SECTIONS, TORCHSPEC_DEPTH, Reading
 from specdec.checkpoints.weights import Spelling
 from specdec.drafters.assistant import Assistant, AssistantConfig
 from specdec.drafters.dflash import DFlash, DFlashConfig
+from specdec.drafters.dflash2 import DFlash2, DFlash2Config
 from specdec.drafters.dspark import DSpark, DSparkConfig
 from specdec.drafters.eagle import Eagle, EagleConfig
 from specdec.drafters.eagle3 import Eagle3, Eagle3Config
+from specdec.drafters.lookup import MOST_MATCHED
 from specdec.drafters.mtp import MTP, MTPConfig
+from specdec.drafters.peagle import PEagle, PEagleConfig
 from specdec.families.keys.json_config import JsonConfig
 from specdec.families.keys.unknown import check_keys
 from specdec.families.registry import DECODERS, FAMILIES
@@ -22,7 +35,9 @@ from specdec.families.registry import DECODERS, FAMILIES
 CLASSES: dict[type, Any] = {
     EagleConfig: Eagle,
     Eagle3Config: Eagle3,
+    PEagleConfig: PEagle,
     DFlashConfig: DFlash,
+    DFlash2Config: DFlash2,
     DSparkConfig: DSpark,
     MTPConfig: MTP,
     AssistantConfig: Assistant,
@@ -30,7 +45,9 @@ CLASSES: dict[type, Any] = {
 _READERS: dict[str, Callable[[Reading], Any]] = {
     "eagle": eagle.read,
     "eagle3": eagle3.read,
+    "peagle": peagle.read,
     "dflash": dflash.read,
+    "dflash2": dflash2.read,
     "dspark": partial(dflash.read, dspark=True),
     "mtp": mtp.read,
     "assistant": assistant.read,
@@ -38,7 +55,9 @@ _READERS: dict[str, Callable[[Reading], Any]] = {
 _KEYS = {
     "eagle": eagle.KEYS,
     "eagle3": eagle3.KEYS,
+    "peagle": peagle.KEYS,
     "dflash": dflash.KEYS,
+    "dflash2": dflash2.KEYS,
     "dspark": dflash.KEYS,
     "assistant": assistant.KEYS,
 }
@@ -65,6 +84,8 @@ _ARCHITECTURES = {
     "Eagle3DeepseekV3ForCausalLM": "eagle3",
     "DFlashDraftModel": "dflash",
     "QwenDFlashDraftModel": "dflash",
+    "DFlash2DraftModel": "dflash2",
+    "PEagleDraftModel": "peagle",
     "DSparkDraftModel": "dspark",
     "Qwen3DSparkModel": "dspark",
     **dict.fromkeys(assistant.ARCHITECTURES, "assistant"),
@@ -73,8 +94,6 @@ _ARCHITECTURES = {
 }
 # Each variant's marks: an architecture, a type in the config, or a tensor's first name.
 _UNSUPPORTED = {
-    "P-EAGLE": {"PEagleDraftModel", "peagle", "mask_hidden"},
-    "DFlash 2": {"DFlash2DraftModel", "dflash2", "candidate_selector"},
     "Domino": {"DominoDraftModel", "domino"},
     "DFly": {"DFlyDraftModel", "dfly"},
     "DSpark with MLA": {"K3DSparkModel"},
@@ -87,6 +106,7 @@ EXTRAS: dict[str, Callable[[JsonConfig, str], Any]] = {
     "logit_scale": JsonConfig.number,
     "logit_cap": JsonConfig.number,
     "min_survival": JsonConfig.number,
+    "lookup": JsonConfig.size,
 }
 """Fields that a published format may have no key for; the `specdec` block then holds them."""
 
@@ -102,9 +122,11 @@ def identify(reading: Reading) -> str:
     if "spec_config" in config:
         raise config.error("drafters described by a spec_config block are not supported")
     if kind:
-        return config.choice("speculators_model_type", "eagle3", "dflash", "dspark")
+        return config.choice("speculators_model_type", *speculators.ARCHITECTURES)
     if projector:
         return config.choice("projector_type", "dspark")
+    if _ARCHITECTURES.get(architecture) == "eagle3" and any(x in config for x in peagle.MASK_IDS):
+        return "peagle"
     if architecture in _ARCHITECTURES:
         return _ARCHITECTURES[architecture]
     if architecture and architecture not in {family.architecture for family in FAMILIES.values()}:
@@ -119,7 +141,8 @@ def identify(reading: Reading) -> str:
 
 
 def spelling(reading: Reading, method: str) -> Spelling:
-    return {"eagle3": eagle3, "assistant": assistant}.get(method, dflash).spelling(reading)
+    formats = {"eagle3": eagle3, "peagle": eagle3, "dflash2": dflash2, "assistant": assistant}
+    return formats.get(method, dflash).spelling(reading)
 
 
 def check_target(reading: Reading) -> None:
@@ -143,6 +166,9 @@ def read_method(reading: Reading, method: str) -> Any:
     suspect |= set(filter(_DRAFTING.search, stated.values))
     check_keys(stated, _SHARED_KEYS.union(_KEYS.get(method, ())), suspect)
     extras = {key: read(ours, key) for key, read in EXTRAS.items() if key in ours}
-    if foreign := [key for key in extras if not hasattr(config, key)]:
+    known = vars(config).keys() - ({"lookup"} if method == "peagle" else set())
+    if foreign := [key for key in extras if key not in known]:
         raise ours.error(f"specdec.{foreign[0]} means nothing to {method}")
+    if extras.get("lookup", 0) > MOST_MATCHED:
+        raise ours.error(f"specdec.lookup can be at most {MOST_MATCHED}")
     return replace(config, **extras)

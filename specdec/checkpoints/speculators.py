@@ -6,10 +6,12 @@ from specdec.families.keys.json_config import JsonConfig
 from specdec.families.registry import FAMILIES
 from specdec.families.target import TargetConfig
 
-_ARCHITECTURES = {
+ARCHITECTURES = {
     "eagle3": "Eagle3DraftModel",
     "dflash": "DFlashDraftModel",
     "dspark": "DSparkDraftModel",
+    "dflash2": "DFlash2DraftModel",
+    "peagle": "PEagleDraftModel",
 }
 
 
@@ -24,7 +26,7 @@ def envelope(
 ) -> dict[str, Any]:
     family = FAMILIES.get(target.family)
     return {
-        "architectures": [_ARCHITECTURES[method]],
+        "architectures": [ARCHITECTURES[method]],
         "speculators_model_type": method,
         "speculators_version": "0.9.0",
         "speculators_config": {

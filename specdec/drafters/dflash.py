@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specdec.drafters.base import Carry, Committed, Context
-from specdec.drafters.head import NeuralDrafter, VocabConfig
+from specdec.drafters.blockwise import Blockwise, Slots
+from specdec.drafters.head import VocabConfig
 from specdec.families.target import Target
 from specdec.layers.config import LayerConfig
 from specdec.layers.decoder import DecoderLayer, cache_spec
@@ -18,7 +19,6 @@ from specdec.layers.norms import RMSNorm
 from specdec.memory.declared import LayerSpec
 from specdec.memory.kind import Caches
 from specdec.memory.view import View
-from specdec.policy.draft import Draft
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class DFlashConfig:
     logit_cap: float | None = None
 
 
-class DFlash(NeuralDrafter):
+class DFlash(Blockwise):
     def __init__(self, config: DFlashConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32):
         self.config, self.taps = config, config.taps
         drafts = config.block_size - (not config.sample_from_anchor)
@@ -49,8 +49,11 @@ class DFlash(NeuralDrafter):
         super().__init__(config.vocab, hidden, config.target_hidden, rngs=rngs, dtype=dtype)
         self.fc = Linear(len(config.taps) * config.target_hidden, hidden, rngs=rngs, dtype=dtype)
         self.hidden_norm = RMSNorm(hidden, eps, dtype=dtype)
-        self.layers = nnx.List(DecoderLayer(c, rngs=rngs, dtype=dtype) for c in config.layers)
+        self.layers = nnx.List(self.layer(c, rngs=rngs, dtype=dtype) for c in config.layers)
         self.norm = RMSNorm(hidden, eps, dtype=dtype)
+
+    def layer(self, config: LayerConfig, *, rngs: nnx.Rngs, dtype: DTypeLike) -> DecoderLayer:
+        return DecoderLayer(config, rngs=rngs, dtype=dtype)
 
     @property
     def cache_spec(self) -> tuple[LayerSpec, ...]:
@@ -104,18 +107,11 @@ class DFlash(NeuralDrafter):
     def extend(self, target: Target, caches: Caches, rows: Committed) -> tuple[Carry, Caches]:
         return None, self.remember(rows.features, rows.view, caches)
 
-    def propose(
+    def slots(
         self, target: Target, caches: Caches, carry: Carry, context: Context
-    ) -> tuple[Draft, Caches]:
+    ) -> tuple[Slots, Caches]:
         def view(causal: bool) -> View:
             return context.view(0, self.config.block_size, causal)
 
         slots, caches = self.denoise(target, context.anchor[:, None], view, caches)
-        return self.draft(target, slots[:, 0, : context.draft_tokens], context), caches
-
-    def draft(
-        self, target: Target, slots: Float[Array, "batch drafts hidden"], context: Context
-    ) -> Draft:
-        logits = self.logits(target, slots)
-        columns, logits = context.choose(logits, jnp.arange(context.draft_tokens))
-        return Draft(self.target_ids(columns), jnp.ones(columns.shape, bool), logits, self.vocab)
+        return slots[:, 0, : context.draft_tokens], caches

@@ -8,10 +8,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specdec.drafters.base import Choice, Context
+from specdec.drafters.base import Context
+from specdec.drafters.blockwise import Following, Slots
+from specdec.drafters.candidates import Candidates
 from specdec.drafters.dflash import DFlash, DFlashConfig
 from specdec.families.target import Target
-from specdec.layers import loops
 from specdec.layers.linear import Embedding, Linear, project
 from specdec.policy.draft import Draft
 
@@ -60,15 +61,14 @@ class DSpark(DFlash):
             slots = jnp.concatenate([slots, self.markov_head.markov_w1(previous)], axis=-1)
         return self.confidence_head.proj(slots)[..., 0].astype(jnp.float32)
 
-    def draft(self, target: Target, slots: Array, context: Context) -> Draft:
-        def draft_one(previous: Array, index: Array) -> tuple[Array, Choice]:
-            column, drawn = context.choose(logits[:, index] + self.markov_head(previous), index)
-            token = self.target_ids(column)
-            return token, (token, drawn)
+    def following(self, target: Target, slots: Slots) -> Following:
+        logits = self.logits(target, slots)
+        return lambda index, previous: Candidates(
+            logits[:, index, None] + self.markov_head(previous), self.vocab
+        )
 
-        logits, indices = self.logits(target, slots), jnp.arange(context.draft_tokens)
-        tokens, corrected = loops.scan(draft_one, context.anchor, indices)[1]
-        draft = Draft.chain(tokens, corrected, self.vocab)
+    def draft(self, target: Target, slots: Slots, context: Context) -> Draft:
+        draft = super().draft(target, slots, context)
         if not (self.config.confidence_head and self.config.min_survival):
             return draft
         # A slot's validity ignores the token drawn for it, which keeps sampling exact.

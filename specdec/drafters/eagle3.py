@@ -1,14 +1,20 @@
 """EAGLE-3 and 3.1: drafts from a fusion of low, middle and high target states."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from specdec.drafters.base import Carry, Context
+from specdec.drafters.candidates import Candidates
 from specdec.drafters.head import VocabConfig
+from specdec.drafters.lookup import Lookup, Match
 from specdec.drafters.recurrent import RecurrentDrafter
 from specdec.families.target import Target
 from specdec.layers.config import LayerConfig
@@ -18,6 +24,7 @@ from specdec.layers.norms import RMSNorm
 from specdec.memory.declared import LayerSpec
 from specdec.memory.kind import Caches
 from specdec.memory.view import View
+from specdec.policy.draft import Draft
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +40,8 @@ class Eagle3Config:
     """A norm for each tap."""
     norm_output: bool = False
     """Feed back the state after the final norm, not before it."""
+    lookup: int = 0
+    """The longest match that its lookup head tells apart; 0 if it has none."""
 
 
 class FusionLayer(DecoderLayer):
@@ -61,6 +70,21 @@ class Eagle3(RecurrentDrafter):
             + [DecoderLayer(layer, rngs=rngs, dtype=dtype) for layer in later]
         )
         self.norm = norm(first.hidden)
+        self.recall, longest = config.lookup or 1, config.lookup
+        self.lookup = Lookup(longest, first.hidden, rngs=rngs, dtype=dtype) if longest else None
+
+    def with_lookup(self, longest: int) -> Self:
+        """The same drafter with an untrained lookup head, or with none for 0, unless it is so."""
+        if longest == self.config.lookup:
+            return self
+        drafter, dtype = copy.copy(self), self.norm.weight.dtype
+        drafter.config, drafter.recall = replace(self.config, lookup=longest), longest or 1
+        if longest:
+            head = Lookup(longest, self.hidden, rngs=nnx.Rngs(0), dtype=dtype)
+            drafter.lookup = nnx.data(jax.tree.map(jnp.zeros_like, head))
+        else:
+            drafter.lookup = nnx.static(None)
+        return drafter
 
     @property
     def cache_spec(self) -> tuple[LayerSpec, ...]:
@@ -87,5 +111,28 @@ class Eagle3(RecurrentDrafter):
         stream, caches = run_layers(later, x, view, caches[1:])
         return self.norm(stream[-1]) if self.config.norm_output else stream[-1], (cache, *caches)
 
+    def normed(self, state: Array) -> Array:
+        return state if self.config.norm_output else self.norm(state)
+
     def logits(self, target: Target, state: Array) -> Array:
-        return super().logits(target, state if self.config.norm_output else self.norm(state))
+        return super().logits(target, self.normed(state))
+
+    def pointed(self, target: Target, state: Array, match: Match) -> Candidates:
+        """The logits, as the lookup head changes them for `match`."""
+        assert self.lookup is not None
+        scores = Candidates(self.logits(target, state), self.vocab)
+        return self.lookup.pointed(target, self.normed(state), scores, match)
+
+    def candidates(
+        self, target: Target, state: Array, recent: Array, context: Context
+    ) -> Candidates:
+        if self.lookup is None:
+            return super().candidates(target, state, recent, context)
+        anchor = jnp.expand_dims(context.lengths, range(1, state.ndim - 1))
+        return self.pointed(target, state, Match.of(context.tokens, recent, 0 * anchor, anchor))
+
+    def propose(
+        self, target: Target, caches: Caches, carry: Carry, context: Context
+    ) -> tuple[Draft, Caches]:
+        draft, caches = super().propose(target, caches, carry, context)
+        return draft if self.lookup is None else draft.replace(vocab=None), caches

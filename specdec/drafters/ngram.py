@@ -1,6 +1,7 @@
 """N-gram lookup: guesses that the text repeats what followed the same ending before."""
 
 import jax.numpy as jnp
+from jaxtyping import Array, Int
 
 from specdec.drafters.base import Carry, Context, Drafter
 from specdec.errors import whole_number
@@ -24,15 +25,35 @@ class NGram(Drafter):
         self, target: Target, caches: Caches, carry: Carry, context: Context
     ) -> tuple[Draft, Caches]:
         tokens, anchor = context.tokens, context.lengths[:, None]
-        ends = jnp.arange(tokens.shape[1])
-        alive, matched = ends < anchor, jnp.zeros_like(tokens)
-        for back in range(self.longest):
-            wanted = jnp.take_along_axis(tokens, jnp.maximum(anchor - back, 0), axis=1)
-            alive &= (ends >= back) & (jnp.roll(tokens, back, axis=1) == wanted)
-            matched += alive
-        length, end = jnp.divmod((matched * len(ends) + ends).max(axis=1, keepdims=True), len(ends))
+        recent = latest(tokens, anchor, self.longest)
+        length, end = longest_match(tokens, recent, jnp.zeros_like(anchor), anchor)
 
         # A match close to the anchor runs out of text; its continuation is then its own repeat.
         ahead = jnp.arange(context.draft_tokens) % jnp.maximum(anchor - end, 1)
         drafts = jnp.take_along_axis(tokens, end + 1 + ahead, axis=1, mode="clip")
         return Draft(drafts, jnp.broadcast_to(length >= self.shortest, drafts.shape)), caches
+
+
+def latest(
+    tokens: Int[Array, "batch length"], ends: Int[Array, "batch *rows"], count: int
+) -> Int[Array, "batch *rows count"]:
+    """The `count` tokens up to each of `ends`. The first stands for those before it."""
+    columns = ends[..., None] + jnp.arange(1 - count, 1)
+    flat = jnp.maximum(columns, 0).reshape(len(tokens), -1)
+    return jnp.take_along_axis(tokens, flat, axis=1, mode="clip").reshape(columns.shape)
+
+
+def longest_match(
+    tokens: Int[Array, "batch length"],
+    recent: Int[Array, "batch *rows count"],
+    start: Int[Array, "batch *#rows"],
+    anchor: Int[Array, "batch *#rows"],
+) -> tuple[Int[Array, "batch *rows"], Int[Array, "batch *rows"]]:
+    """The length and the end of the latest longest ending of `recent` in `tokens[start:anchor]`."""
+    ends, tokens = jnp.arange(tokens.shape[1]), jnp.expand_dims(tokens, range(1, recent.ndim - 1))
+    alive, matched = ends < anchor[..., None], 0 * ends
+    for back in range(recent.shape[-1]):
+        same = jnp.roll(tokens, back, axis=-1) == recent[..., -1 - back, None]
+        alive &= same & (ends - back >= start[..., None])
+        matched += alive
+    return jnp.divmod((matched * len(ends) + ends).max(axis=-1), len(ends))

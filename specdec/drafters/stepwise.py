@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specdec.drafters.base import Carry, Choice, Context, Drafter
+from specdec.drafters.candidates import Candidates
+from specdec.drafters.ngram import latest
 from specdec.families.target import Target
 from specdec.layers import loops
 from specdec.memory.kind import Caches
@@ -34,6 +36,9 @@ class Stepwise(Drafter):
     6
     """
 
+    recall: int = 1
+    """How many of the newest tokens `candidates` is given."""
+
     def advance(
         self,
         target: Target,
@@ -56,6 +61,16 @@ class Stepwise(Drafter):
         """The target id of each column of `logits`, if they are not the target's ids in order."""
         return None
 
+    def candidates(
+        self,
+        target: Target,
+        state: Float[Array, "batch *rows hidden"],
+        recent: Int[Array, "batch *rows recall"],
+        context: Context,
+    ) -> Candidates:
+        """Scores the token after `recent`, which ends in the drafts that led to each state."""
+        return Candidates(self.logits(target, state), self.vocab)
+
     def start(self, target: Target, carry: Carry, batch: int) -> Float[Array, "batch hidden"]:
         """The state in the carry. A drafter that has no carry starts from zeros."""
         return jnp.zeros((batch, target.config.hidden), target.dtype) if carry is None else carry
@@ -66,8 +81,11 @@ class Stepwise(Drafter):
     def propose(
         self, target: Target, caches: Caches, carry: Carry, context: Context
     ) -> tuple[Draft, Caches]:
-        state = self.start(target, carry, len(context.tokens))
-        first = self.choose(context, self.logits(target, state), 0) if self.lookahead else None
+        state, first = self.start(target, carry, len(context.tokens)), None
+        if self.lookahead:
+            recent = latest(context.tokens, context.lengths, self.recall)
+            scores = self.candidates(target, state, recent, context)
+            first = scores.choose(context, 0, target.config.vocab_size)
         return self.draft_on(target, caches, state, first, context)
 
     def choose(self, context: Context, logits: Array, index: int | Array) -> Choice:
@@ -86,16 +104,25 @@ class Stepwise(Drafter):
         """Steps on from the first draft, if `state` gave one already, or else from the anchor."""
 
         def draft_one(newest: Any, index: Array) -> tuple[Any, Choice]:
-            state, token, caches = newest
+            state, recent, caches = newest
             view = context.view(index - self.lookahead, 1)
-            state, caches = self.advance(target, state, token[:, None], view, caches)
-            choice = self.choose(context, self.logits(target, state[:, 0]), index)
-            return (state, choice[0], caches), choice
+            state, caches = self.advance(target, state, recent[:, -1:], view, caches)
+            scores = self.candidates(target, state[:, 0], recent, context)
+            choice = scores.choose(context, index, target.config.vocab_size)
+            return (state, followed(recent, choice[0]), caches), choice
 
-        token = context.anchor if first is None else first[0]
-        newest = varying(state[:, None], like=token), token, caches
+        recent = latest(context.tokens, context.lengths, self.recall)
+        recent = recent if first is None else followed(recent, first[0])
+        newest = varying(state[:, None], like=recent), recent, caches
         indices = jnp.arange(self.lookahead, context.draft_tokens)
         (_, _, caches), choices = loops.scan(draft_one, newest, indices, short=first is not None)
         if first is not None:
             choices = [jnp.concatenate([a[None], b]) for a, b in zip(first, choices, strict=True)]
         return Draft.chain(choices[0], choices[1], self.vocab), caches
+
+
+def followed(
+    recent: Int[Array, "... recall"], token: Int[Array, "..."]
+) -> Int[Array, "... recall"]:
+    """The newest tokens, after one more."""
+    return jnp.concatenate([recent[..., 1:], token[..., None]], axis=-1)
