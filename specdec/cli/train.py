@@ -14,11 +14,13 @@ from specdec.cli import flags
 from specdec.cli.output import remark
 from specdec.drafters.base import Drafter
 from specdec.drafters.dflash import DFlash
+from specdec.drafters.dflash2 import DFlash2
 from specdec.drafters.dspark import DSpark
 from specdec.drafters.eagle import Eagle
 from specdec.drafters.eagle3 import Eagle3
 from specdec.drafters.head import NeuralDrafter
 from specdec.drafters.mtp import MTP
+from specdec.drafters.peagle import PEagle
 from specdec.engine.loading import DEFAULT_TARGET
 from specdec.errors import CheckpointError, SpecdecError, whole_number
 from specdec.families.target import Target
@@ -33,13 +35,20 @@ if TYPE_CHECKING:  # optax and orbax take seconds to import, which the other com
 
 _SKIPPED_SHOWN = 20
 _OWN_PROMPTS = 32_768
-_METHODS = {Eagle3: "eagle3", Eagle: "eagle", MTP: "mtp", DSpark: "dspark", DFlash: "dflash"}
+_METHODS = {
+    Eagle3: "eagle3",
+    PEagle: "peagle",
+    MTP: "mtp",
+    DFlash: "dflash",
+    DFlash2: "dflash2",
+    DSpark: "dspark",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--target", default=DEFAULT_TARGET, help="Hub id or folder (default: %(default)s)")
-    add("--method", choices=["eagle3", "dflash", "mtp", "dspark"], help="default: eagle3")
+    add("--method", choices=list(_METHODS.values()), help="default: eagle3")
     add("--out", required=True, type=_path, metavar="DIR", help="the same command resumes here")
     add("--init", metavar="DRAFTER", help="fine-tune: a Hub id, a folder, or mtp for the target's")
     add("--dtype", choices=["float32", "bfloat16"], help="to compute in; default: float32 on a CPU")
@@ -62,9 +71,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--length", type=int, metavar="TOKENS", help="a row")
     add("--anchors", type=int, metavar="N", help="places a row from which to draft")
     add("--learning-rate", type=float)
+    add("--objective", metavar="NAME", help="ce, lk-log or lk-hybrid")
     add("--label-temperature", type=float, help="below 1 favours greedy decoding")
     add("--seed", type=int)
     add("--draft-tokens", type=int, metavar="K", help="drafts from each anchor")
+    add("--lookup", type=int, metavar="N", help="eagle3 copies after matches of up to N tokens")
     add("--layers", type=int)
     add("--kv-heads", type=int)
     add("--draft-vocab", type=int, metavar="TOKENS", help="the most frequent, which it can draft")
@@ -74,7 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from specdec.train import Example, Recipe, fit, new_drafter
     from specdec.train.drafters import blueprint
-    from specdec.train.loop import origins
+    from specdec.train.loop import origins, settled
 
     start = time.perf_counter()
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
@@ -92,6 +103,7 @@ def run(args: argparse.Namespace) -> int:
         blueprint(target.config, recipe)  # refuses a bad shape before any answer is generated
     elif _method(drafter) != "eagle":  # which trains as EAGLE-3 does
         recipe = dataclasses.replace(recipe, method=_method(drafter))
+    recipe = settled(recipe, drafter, stored)
 
     if args.format:  # A trial refuses one that cannot hold the drafter, before any work is lost.
         with tempfile.TemporaryDirectory() as scratch:
@@ -180,10 +192,11 @@ def _claim(args: argparse.Namespace) -> "RunFolder":
 
 def _to_fine_tune(args: argparse.Namespace, folder: Path, target: Target) -> NeuralDrafter:
     if args.init == "mtp":
-        drafter: object = checkpoints.load_mtp(folder, target)[0]
+        drafter: Any = checkpoints.load_mtp(folder, target)[0]
     else:
         drafter = checkpoints.load_drafter(args.init, target)[0]
-    if not isinstance(drafter, NeuralDrafter) or args.method not in (None, _method(drafter)):
+    trainable = isinstance(drafter, (Eagle, *_METHODS))
+    if not trainable or args.method not in (None, _method(drafter)):
         wanted = args.method or "a method that can be trained"
         raise SpecdecError(f"--init holds {type(drafter).__name__}, not {wanted}")
     if (block := drafter.max_draft_tokens) and args.draft_tokens not in (None, block):
@@ -212,7 +225,7 @@ def _chat_name(tokenizer: Tokenizer | None) -> str:
 
 
 def _method(drafter: NeuralDrafter) -> str:
-    return next(name for kind, name in _METHODS.items() if isinstance(drafter, kind))
+    return "eagle" if isinstance(drafter, Eagle) else _METHODS[type(drafter)]
 
 
 def _rows(

@@ -5,7 +5,15 @@ from specdec.train.batches import Batch, Example, batches
 from specdec.train.drafters import new_drafter
 from specdec.train.forward import at, run_target
 from specdec.train.loop import Report, fit
-from specdec.train.losses import Metrics, counted, dflash_loss, dspark_loss, recurrent_loss
+from specdec.train.losses import (
+    Metrics,
+    counted,
+    dflash2_loss,
+    dflash_loss,
+    dspark_loss,
+    peagle_loss,
+    recurrent_loss,
+)
 from specdec.train.recipe import Recipe
 from specdec.train.rows import read_data
 from specdec.train.step import TrainState, train_step
@@ -23,10 +31,12 @@ __all__ = [
     "at",
     "batches",
     "counted",
+    "dflash2_loss",
     "dflash_loss",
     "dspark_loss",
     "fit",
     "new_drafter",
+    "peagle_loss",
     "read_data",
     "recurrent_loss",
     "run_target",

@@ -21,6 +21,8 @@ _FILES_OF_A_STATE = re.compile(r"_CHECKPOINT_METADATA.*|commit_success\.txt|\.DS
 _ANSWERS = re.compile(r"v[0-9]+(-[0-9a-f]{16}){2}\.(npz|lock|partial)")
 _FIRST_NOTES = {"version", "run", "history"}
 """All that the first release noted. Its states have no checksums."""
+_UNNOTED = {"objective": "ce", "lookup": 0}
+"""How a run was trained if its notes do not say."""
 
 
 class RunFolder:
@@ -59,7 +61,7 @@ class RunFolder:
             raise self.refusal(f"is in format {version!r}, and this release has {VERSION}")
         if not whole and notes.pop("checksum", None) != _checksum(notes):
             raise self.refusal("is damaged: its notes fail their checksum")
-        return notes
+        return notes | {"run": _UNNOTED | notes["run"]}
 
     def check_same(self, run: Mapping[str, Any], settings: Mapping[str, Any] | None) -> None:
         """Refuses a stored run that differs in any of these."""

@@ -6,11 +6,15 @@ own guesses, training feeds it the data's tokens, as if every guess had been acc
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from specdec.drafters.dflash import DFlash
+from specdec.drafters.lookup import Match
+from specdec.drafters.ngram import latest
+from specdec.drafters.peagle import PEagle
 from specdec.drafters.recurrent import RecurrentDrafter
 from specdec.families.target import Output, Target
+from specdec.memory.kind import Caches
 from specdec.train.batches import Batch
 from specdec.train.views import BranchView, PackedView
 
@@ -38,19 +42,34 @@ def unrolled_states(
     steps: int,
 ) -> States:
     """One pass over the target's states, then `steps - 1` over the drafter's own."""
-    state, caches = drafter.advance(
-        target,
-        drafter.fuse(features),
-        jnp.roll(batch.tokens, -1, axis=1),
-        PackedView.of(batch),
-        drafter.empty_caches(),
-    )
-    states = [at(state, batch.anchors - 1)]
+    state, caches = _first_states(drafter, target, batch, features)
+    states = [state]
     for step in range(1, steps):
         tokens, view = at(batch.tokens, batch.anchors + step), BranchView.of(batch, passes=step)
         state, caches = drafter.advance(target, states[-1], tokens, view, caches)
         states.append(state)
     return jnp.stack(states, axis=2)
+
+
+def parallel_states(
+    drafter: PEagle, target: Target, batch: Batch, features: tuple[Array, ...], drafts: int
+) -> States:
+    """One pass over the target's states, then one over `drafts - 1` masks at each anchor."""
+    first, caches = _first_states(drafter, target, batch, features)
+    if not (masks := drafts - 1):
+        return first[:, :, None]
+    (rows, anchors), view = batch.anchors.shape, BranchView.of(batch, rows=masks)
+    later, _ = drafter.masked(target, (rows, anchors * masks), view, caches)
+    return jnp.concatenate([first[:, :, None], later.reshape(rows, anchors, masks, -1)], axis=2)
+
+
+def _first_states(
+    drafter: RecurrentDrafter, target: Target, batch: Batch, features: tuple[Array, ...]
+) -> tuple[Float[Array, "batch anchors hidden"], Caches]:
+    tokens, view = jnp.roll(batch.tokens, -1, axis=1), PackedView.of(batch)
+    state, caches = drafter.fuse(features), drafter.empty_caches()
+    state, caches = drafter.advance(target, state, tokens, view, caches)
+    return at(state, batch.anchors - 1), caches
 
 
 def block_states(
@@ -63,6 +82,18 @@ def block_states(
 
     caches = drafter.remember(features, PackedView.of(batch), drafter.empty_caches())
     return drafter.denoise(target, at(batch.tokens, batch.anchors), view, caches)[0]
+
+
+def before_drafts(batch: Batch, drafts: int) -> Int[Array, "batch anchors drafts"]:
+    """The column just before each draft's, where the target predicts the same thing."""
+    return batch.anchors[..., None] + jnp.arange(drafts)
+
+
+def matches(batch: Batch, drafts: int, longest: int) -> Match:
+    """What a lookup head finds for each draft, in its document up to the anchor."""
+    tokens, anchors = jnp.asarray(batch.tokens), jnp.asarray(batch.anchors)[..., None]
+    recent = latest(tokens, before_drafts(batch, drafts), longest)
+    return Match.of(tokens, recent, anchors - at(batch.positions, anchors), anchors)
 
 
 def at(x: jax.typing.ArrayLike, columns: jax.typing.ArrayLike) -> Array:

@@ -1,8 +1,9 @@
 """The training loop: data-parallel, measured as it goes, and resumable."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from functools import partial
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -14,9 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from specdec.drafters.base import Drafter
-from specdec.drafters.dflash import DFlash
-from specdec.drafters.dspark import DSpark
-from specdec.drafters.recurrent import RecurrentDrafter
+from specdec.drafters.eagle3 import Eagle3
 from specdec.engine import Engine
 from specdec.engine.lineage import first_fingerprint
 from specdec.engine.metrics import acceptance_length
@@ -25,14 +24,13 @@ from specdec.errors import SpecdecError, whole_number
 from specdec.families.fingerprint import fingerprint
 from specdec.families.target import Target
 from specdec.parallel.layout import make_mesh
-from specdec.round.compiling import training_options
 from specdec.train.answers import digest
 from specdec.train.batches import Example, batches
 from specdec.train.drafters import new_drafter
 from specdec.train.folder import RunFolder
-from specdec.train.losses import Loss, Metrics, dflash_loss, dspark_loss, recurrent_loss
-from specdec.train.recipe import MOST, Recipe
-from specdec.train.step import TrainState, cast, default_optimizer, train_step
+from specdec.train.losses import Loss, Metrics, default_loss
+from specdec.train.recipe import DEFAULT_OBJECTIVE, MOST, Recipe
+from specdec.train.step import TrainState, cast, compiled_step, default_optimizer
 
 _HELD_BACK, _MOST_HELD_BACK = 64, 16_384
 _TRIAL_TOKENS = 128
@@ -109,6 +107,9 @@ def fit(
     report_every = whole_number("report_every", report_every, most=MOST["steps"])
     if optimizer is not None and recipe.learning_rate:
         raise SpecdecError("give an optimizer or the recipe's learning_rate, not both")
+    if loss is not None and recipe.objective:
+        raise SpecdecError("give a loss or the recipe's objective, not both")
+    recipe = settled(recipe, drafter, place)
     examples = [_checked(example, target) for example in examples]
     if held_back is None:
         held_back = min(len(examples) // 10, _HELD_BACK)
@@ -127,9 +128,11 @@ def fit(
 
     given, rate = drafter, recipe.learning_rate or (2e-3 if drafter is None else 2e-4)
     drafter = new_drafter(target, examples, recipe) if given is None else given
+    if isinstance(drafter, Eagle3):
+        drafter = drafter.with_lookup(recipe.lookup or 0)
     drafter.check(target)
     own = {"loss": loss and _name(loss), "optimizer": optimizer and "own"}
-    loss = loss or _loss(type(drafter), recipe.drafts, recipe.label_temperature)
+    loss = loss or default_loss(drafter, recipe)
     optimizer = optimizer or default_optimizer(rate, recipe.steps)
     devices = devices or jax.devices()
     mesh = make_mesh(dp=len(devices), devices=devices)
@@ -144,7 +147,7 @@ def fit(
         state, history = saved.restore(state)
         reports = [Report(*report) for report in history]
 
-    start, log, advance = int(state.step), [], _compiled_step(devices[0].platform)
+    start, log, advance = int(state.step), [], compiled_step(devices[0].platform)
     steps = zip(range(start + 1, recipe.steps + 1), stream(start=start), strict=False)
     # The host stays a step ahead, except on CPUs: two steps' collectives can deadlock there.
     ahead = int(devices[0].platform != "cpu")
@@ -171,6 +174,18 @@ def fit(
     return _local(state, target), reports
 
 
+def settled(recipe: Recipe, drafter: Drafter | None, place: RunFolder | None) -> Recipe:
+    """With the objective and the lookup that it leaves open. A stored run keeps its own."""
+    if recipe.lookup and drafter is not None and type(drafter) is not Eagle3:
+        raise SpecdecError(f"only EAGLE-3 can have a lookup head, not {type(drafter).__name__}")
+    lookup = drafter.config.lookup if isinstance(drafter, Eagle3) else 0
+    usual: dict[str, Any] = {"objective": DEFAULT_OBJECTIVE, "lookup": lookup}
+    if notes := place and place.notes():
+        usual = notes["run"]
+    open_ = {key: usual[key] for key in ("objective", "lookup") if getattr(recipe, key) is None}
+    return dataclasses.replace(recipe, **open_)
+
+
 def origins(target: Target, recipe: Recipe, drafter: Drafter | None) -> dict[str, Any]:
     """What a resumed run must share with the stored one, as far as it is known without data."""
     first = None if drafter is None else first_fingerprint(drafter)
@@ -189,28 +204,13 @@ def _checked(example: Example, target: Target) -> Example:
     return Example(tokens, supervised)
 
 
-@lru_cache(maxsize=16)  # the same object, so that a second run traces nothing again
-def _loss(kind: type, drafts: int, temperature: float) -> Loss:
-    if issubclass(kind, RecurrentDrafter):
-        return partial(recurrent_loss, steps=drafts, temperature=temperature)
-    if issubclass(kind, DFlash):
-        loss: Any = dspark_loss if issubclass(kind, DSpark) else dflash_loss
-        return partial(loss, temperature=temperature)
-    raise SpecdecError(f"{kind.__name__} has no training loss; give `fit` one as loss=")
-
-
 def _name(loss: Any) -> str:
-    """With the numbers that a partial binds. Code and closures cannot be compared."""
+    """With the numbers and the objective that a partial binds. Code cannot be compared."""
     if isinstance(loss, partial):
-        bound = {key: x for key, x in sorted(loss.keywords.items()) if isinstance(x, int | float)}
+        given = sorted(loss.keywords.items())
+        bound = {key: x for key, x in given if isinstance(x, int | float) or key == "objective"}
         return f"{_name(loss.func)} {bound}"
     return getattr(loss, "__name__", type(loss).__name__)
-
-
-@cache
-def _compiled_step(platform: str) -> Callable[..., tuple[TrainState, Metrics]]:
-    options = training_options(platform)
-    return jax.jit(train_step, static_argnames=("loss", "optimizer"), compiler_options=options)
 
 
 def _spread[T](tree: T, mesh: Mesh, spec: P) -> T:

@@ -1,6 +1,7 @@
 """The losses: plain functions of `(drafter, target, batch)`. Labels are the target's own odds."""
 
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,17 +9,21 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
+from specdec.drafters.base import Drafter
+from specdec.drafters.candidates import Candidates
 from specdec.drafters.dflash import DFlash
+from specdec.drafters.dflash2 import DFlash2
 from specdec.drafters.dspark import DSpark
-from specdec.drafters.head import NeuralDrafter
+from specdec.drafters.eagle3 import Eagle3
+from specdec.drafters.peagle import PEagle
 from specdec.drafters.recurrent import RecurrentDrafter
+from specdec.errors import SpecdecError
 from specdec.families.target import Target
-from specdec.layers.linear import project
+from specdec.train import forward
 from specdec.train.batches import Batch
-from specdec.train.forward import States, at, block_states, run_target, unrolled_states
-
-LOGITS_AT_ONCE = 2**28
-"""A loss works through the anchors in chunks of at most this many logits."""
+from specdec.train.forward import States, at, before_drafts, run_target
+from specdec.train.objectives import Comparison, Label, Teacher, in_chunks
+from specdec.train.recipe import DEFAULT_OBJECTIVE, Recipe
 
 
 class Metrics(NamedTuple):
@@ -35,6 +40,27 @@ class Metrics(NamedTuple):
 type Loss = Callable[[Any, Target, Batch], Array | tuple[Array, Metrics]]
 
 
+def default_loss(drafter: Drafter, recipe: Recipe) -> Loss:
+    """The loss of the drafter's method, with the recipe's settings."""
+    objective = recipe.objective or DEFAULT_OBJECTIVE
+    return _loss(type(drafter), recipe.drafts, recipe.label_temperature, objective)
+
+
+@lru_cache(maxsize=16)  # the same object, so that a second run traces nothing again
+def _loss(kind: type, drafts: int, temperature: float, objective: str) -> Loss:
+    losses: dict[type, Callable[..., Any]] = {
+        PEagle: partial(peagle_loss, drafts=drafts),
+        RecurrentDrafter: partial(recurrent_loss, steps=drafts),
+        DSpark: dspark_loss,
+        DFlash2: dflash2_loss,
+        DFlash: dflash_loss,
+    }
+    for base, loss in losses.items():
+        if issubclass(kind, base):
+            return partial(loss, temperature=temperature, objective=objective)
+    raise SpecdecError(f"{kind.__name__} has no training loss; give `fit` one as loss=")
+
+
 def recurrent_loss(
     drafter: RecurrentDrafter,
     target: Target,
@@ -42,6 +68,7 @@ def recurrent_loss(
     *,
     steps: int = 5,
     temperature: float = 1.0,
+    objective: str = "ce",
 ) -> tuple[Array, Metrics]:
     """EAGLE-3's training-time test and MTP's recursive steps, which are one computation.
 
@@ -51,6 +78,7 @@ def recurrent_loss(
         batch: From `batches`.
         steps: Drafts from each anchor. Gradients flow from each to those before it.
         temperature: Of the labels. Below 1 it favours greedy decoding over sampling.
+        objective: "ce" for cross-entropy, or "lk-log" or "lk-hybrid" for acceptance itself.
 
     >>> from specdec import testing, train
     >>> drafter = testing.tiny_drafter("eagle3", target := testing.tiny_target())
@@ -60,12 +88,46 @@ def recurrent_loss(
     (5,)
     """
     out = run_target(target, batch, drafter.taps)
-    states = unrolled_states(drafter, target, batch, out.features, steps)
-    return _distil(drafter, target, batch, states, out.hidden, temperature)
+    states = forward.unrolled_states(drafter, target, batch, out.features, steps)
+    teacher = Teacher(target, drafter, temperature, objective)
+    if not isinstance(drafter, Eagle3) or drafter.lookup is None:
+        return _distil(teacher, batch, states, out.hidden)
+    matches = forward.matches(batch, steps, drafter.recall)
+    pointed = partial(drafter.pointed, target)
+    scores = _compared(teacher, batch, out.hidden, pointed, states, matches)
+    return _paced(scores.loss(objective), scores, batch)
+
+
+def peagle_loss(
+    drafter: PEagle,
+    target: Target,
+    batch: Batch,
+    *,
+    drafts: int = 7,
+    temperature: float = 1.0,
+    objective: str = "ce",
+) -> tuple[Array, Metrics]:
+    """P-EAGLE's masks, `drafts - 1` at each anchor. The rest is as in `recurrent_loss`.
+
+    >>> from specdec import testing, train
+    >>> examples, target = [train.Example.of([1], [2, 3])], testing.tiny_target()
+    >>> drafter = train.new_drafter(target, examples, train.Recipe(method="peagle", layers=1))
+    >>> batch = next(train.batches(examples, batch_size=1, length=4, anchors=1))
+    >>> jax.eval_shape(peagle_loss, drafter, target, batch)[1].accuracy.shape
+    (7,)
+    """
+    out = run_target(target, batch, drafter.taps)
+    states = forward.parallel_states(drafter, target, batch, out.features, drafts)
+    return _distil(Teacher(target, drafter, temperature, objective), batch, states, out.hidden)
 
 
 def dflash_loss(
-    drafter: DFlash, target: Target, batch: Batch, *, temperature: float = 1.0
+    drafter: DFlash,
+    target: Target,
+    batch: Batch,
+    *,
+    temperature: float = 1.0,
+    objective: str = "ce",
 ) -> tuple[Array, Metrics]:
     """DFlash's anchored blocks. The arguments are as in `recurrent_loss`.
 
@@ -77,14 +139,58 @@ def dflash_loss(
     (3,)
     """
     out = run_target(target, batch, drafter.taps)
-    states = block_states(drafter, target, batch, out.features)
-    return _distil(drafter, target, batch, states, out.hidden, temperature)
+    states = forward.block_states(drafter, target, batch, out.features)
+    return _distil(Teacher(target, drafter, temperature, objective), batch, states, out.hidden)
+
+
+def dflash2_loss(
+    drafter: DFlash2,
+    target: Target,
+    batch: Batch,
+    *,
+    temperature: float = 1.0,
+    objective: str = "ce",
+) -> tuple[Array, Metrics]:
+    """The selector's `objective`, plus the cross-entropy of the logits that nominate for it.
+
+    >>> from specdec import testing, train
+    >>> examples, target = [train.Example.of([1], [2, 3])], testing.tiny_target()
+    >>> drafter = train.new_drafter(target, examples, train.Recipe(method="dflash2", layers=1))
+    >>> batch = next(train.batches(examples, batch_size=1, length=4, anchors=1))
+    >>> jax.eval_shape(dflash2_loss, drafter, target, batch)[1].accuracy.shape
+    (7,)
+    """
+    out = run_target(target, batch, drafter.taps)
+    states = forward.block_states(drafter, target, batch, out.features)
+    teacher = Teacher(target, drafter, temperature, objective)
+    columns = before_drafts(batch, states.shape[2])
+
+    def compare(states: Array, hidden: Array, previous: Array) -> tuple[Array, Comparison]:
+        logits = drafter.logits(target, states)
+        log_p = teacher.log_odds(Label(hidden, None), Candidates(logits))
+        scores, ids = drafter.candidate_selector(states, previous, drafter.nominated(logits))
+        assert ids is not None
+        kept = jnp.take_along_axis(log_p, ids, axis=-1, mode="clip")
+        selected = Comparison.of(scores, kept)
+        hit = selected.hit & (kept.max(axis=-1) >= log_p.max(axis=-1))
+        return Comparison.of(logits, log_p).cross_entropy, selected._replace(hit=hit)
+
+    given = states, at(out.hidden, columns), at(batch.tokens, columns)
+    nominating, selected = in_chunks(compare, teacher.width, *given)
+    return _paced(nominating + selected.loss(objective), selected, batch)
 
 
 def dspark_loss(
-    drafter: DSpark, target: Target, batch: Batch, *, temperature: float = 1.0
+    drafter: DSpark,
+    target: Target,
+    batch: Batch,
+    *,
+    temperature: float = 1.0,
+    objective: str = "ce",
 ) -> tuple[Array, Metrics]:
     """0.1 × cross-entropy + 0.9 × L1 distance + the confidence head's error, by exp(-draft / 4).
+
+    An LK `objective` takes the place of the first two.
 
     >>> from specdec import testing, train
     >>> drafter = testing.tiny_drafter("dspark", target := testing.tiny_target(), block_size=4)
@@ -94,16 +200,17 @@ def dspark_loss(
     (4,)
     """
     out = run_target(target, batch, drafter.taps)
-    states = block_states(drafter, target, batch, out.features)
-    previous = at(batch.tokens, _columns(batch, states))
+    states = forward.block_states(drafter, target, batch, out.features)
+    previous = at(batch.tokens, before_drafts(batch, states.shape[2]))
 
-    def compare(states: Array, hidden: Array, previous: Array) -> _Comparison:
+    def corrected(states: Array, previous: Array) -> Candidates:
         logits = drafter.logits(target, states) + drafter.markov_head(previous)
-        return _compare(logits, _labels(drafter, target, hidden, temperature))
+        return Candidates(logits, drafter.vocab)
 
-    hidden = at(out.hidden, _columns(batch, states))
-    scores = _in_chunks(compare, _width(drafter, target), states, hidden, previous)
-    losses = 0.1 * scores.cross_entropy + 0.9 * 2 * (1 - scores.overlap)
+    teacher = Teacher(target, drafter, temperature, objective)
+    scores = _compared(teacher, batch, out.hidden, corrected, states, previous)
+    own = 0.1 * scores.cross_entropy + 0.9 * 2 * (1 - scores.overlap)
+    losses = own if objective == "ce" else scores.loss(objective)
     if drafter.config.confidence_head:
         confidence, truth = drafter.confidence(states, previous), scores.overlap
         losses += optax.sigmoid_binary_cross_entropy(confidence, jax.lax.stop_gradient(truth))
@@ -125,73 +232,39 @@ def counted(batch: Batch, drafts: int) -> Bool[Array, "batch anchors drafts"]:
     return jnp.cumprod(run, axis=-1)[..., 1:] > 0
 
 
-class _Comparison(NamedTuple):
-    cross_entropy: Array
-    overlap: Array
-    """The chance that a sampled draft is accepted."""
-    hit: Array
+def _distil(teacher: Teacher, batch: Batch, states: States, hidden: Array) -> tuple[Array, Metrics]:
+    def plain(states: Array) -> Candidates:
+        return Candidates(teacher.drafter.logits(teacher.target, states), teacher.drafter.vocab)
+
+    scores = _compared(teacher, batch, hidden, plain, states)
+    return _paced(scores.loss(teacher.objective), scores, batch)
 
 
-def _distil(
-    drafter: NeuralDrafter,
-    target: Target,
+def _compared(
+    teacher: Teacher,
     batch: Batch,
-    states: States,
     hidden: Array,
-    temperature: float,
-) -> tuple[Array, Metrics]:
-    def compare(states: Array, hidden: Array) -> _Comparison:
-        labels = _labels(drafter, target, hidden, temperature)
-        return _compare(drafter.logits(target, states), labels)
+    score: Callable[..., Candidates],
+    states: States,
+    *others: Any,
+) -> Comparison:
+    """Each draft's `score(states, *others)` against the target's odds."""
 
-    hidden = at(hidden, _columns(batch, states))
-    scores = _in_chunks(compare, _width(drafter, target), states, hidden)
-    valid = counted(batch, states.shape[2])
+    def compare(label: Label, *given: Any) -> Comparison:
+        scores = score(*given)
+        return Comparison.of(scores.logits, teacher.log_odds(label, scores))
+
+    columns = before_drafts(batch, states.shape[2])
+    labels = jax.tree.map(lambda x: at(x, columns), teacher.labels(hidden))
+    return in_chunks(compare, teacher.width, labels, states, *others)
+
+
+def _paced(losses: Array, scores: Comparison, batch: Batch) -> tuple[Array, Metrics]:
+    valid = counted(batch, losses.shape[2])
     # D-PACE: a draft weighs as much as the acceptance length that hangs on it. The half that each
     # is granted keeps the later ones learning while the earlier ones still fail.
     survival = valid * jnp.cumprod(0.5 + 0.5 * jax.lax.stop_gradient(scores.overlap), axis=-1)
-    weights = jax.lax.cumsum(survival, axis=2, reverse=True)
-    return _summed(scores.cross_entropy, weights, scores.hit, valid)
-
-
-def _columns(batch: Batch, states: States) -> Array:
-    """The token just before each draft's, where the target predicts the same thing."""
-    return batch.anchors[..., None] + jnp.arange(states.shape[2])
-
-
-def _labels(drafter: NeuralDrafter, target: Target, hidden: Array, temperature: float) -> Array:
-    if (vocab := drafter.vocab) is None:
-        return target.logits(hidden) / temperature
-    if _is_linear(target):
-        return project(hidden, target.head[vocab], jnp.float32) / temperature
-    return target.logits(hidden)[..., vocab] / temperature
-
-
-def _is_linear(target: Target) -> bool:
-    """Whether its logits are its head's product, of which some columns can be had alone."""
-    return type(target).logits is Target.logits
-
-
-def _width(drafter: NeuralDrafter, target: Target) -> int:
-    """How many logits one draft takes."""
-    vocab = drafter.vocab if _is_linear(target) else None
-    return target.config.vocab_size if vocab is None else len(vocab)
-
-
-def _compare(logits: Array, labels: Array) -> _Comparison:
-    p, log_q = jax.nn.softmax(labels), jax.nn.log_softmax(logits)
-    overlap = jnp.minimum(p, jnp.exp(log_q)).sum(axis=-1)
-    return _Comparison(-(p * log_q).sum(axis=-1), overlap, logits.argmax(-1) == labels.argmax(-1))
-
-
-def _in_chunks(compare: Callable[..., _Comparison], columns: int, *arrays: Array) -> _Comparison:
-    """Maps over the anchors. The gradient computes each chunk's logits again, and keeps none."""
-    rows, anchors, drafts = arrays[0].shape[:3]
-    most = max(LOGITS_AT_ONCE // (rows * drafts * columns), 1)
-    size = max(size for size in range(1, min(most, anchors) + 1) if anchors % size == 0)
-    chunks = [x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1) for x in arrays]
-    scores = jax.lax.map(jax.checkpoint(lambda xs: compare(*xs), prevent_cse=False), chunks)
-    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, anchors, drafts), scores)
+    return _summed(losses, jax.lax.cumsum(survival, axis=2, reverse=True), scores.hit, valid)
 
 
 def _summed(losses: Array, weights: Array, hit: Array, valid: Array) -> tuple[Array, Metrics]:

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from specdec.drafters.lookup import MOST_MATCHED
 from specdec.errors import SpecdecError, whole_number
 from specdec.round.start import MAX_DRAFT_TOKENS
 
-METHODS = ("eagle3", "dflash", "mtp", "dspark")
+METHODS = ("eagle3", "dflash", "mtp", "dspark", "dflash2", "peagle")
+OBJECTIVES = ("ce", "lk-log", "lk-hybrid")
+DEFAULT_OBJECTIVE = "lk-hybrid"
 
 MOST = {
     "steps": 100_000_000,
@@ -17,6 +20,7 @@ MOST = {
     "anchors": 1 << 17,
     "seed": 2**64 - 1,
     "draft_tokens": MAX_DRAFT_TOKENS,
+    "lookup": MOST_MATCHED,
     "layers": 64,
     "kv_heads": 1024,
     "draft_vocab": 1 << 24,
@@ -39,12 +43,14 @@ class Recipe:
         anchors: The most places in a row from which to draft. By default half of its tokens,
             or a quarter for a method that drafts in blocks.
         learning_rate: The peak. By default 2e-3, or a tenth of that when fine-tuning.
+        objective: One of `OBJECTIVES`. By default `DEFAULT_OBJECTIVE`, or a resumed run's own.
         label_temperature: Below 1 favours greedy decoding, at some cost to sampling.
         seed: Decides the first weights, the order of the data and the anchors.
         draft_tokens: Drafts from each anchor. By default 5, or 7 in a block.
+        lookup: Gives EAGLE-3 a lookup head for matches of up to so many tokens; 0 takes it away.
         layers: By default 1 for EAGLE-3 and 3 for a block. MTP has one, like the target's last.
         kv_heads: By default as many as the target has.
-        draft_vocab: How many tokens it can draft. By default 16,384 for EAGLE-3, otherwise all.
+        draft_vocab: How many tokens it can draft. By default 16,384 for an EAGLE, otherwise all.
         taps: The target states that it reads: j is the stream after j layers.
 
     >>> Recipe(method="dflash").drafts
@@ -60,9 +66,11 @@ class Recipe:
     length: int = 2048
     anchors: int | None = None
     learning_rate: float | None = None
+    objective: str | None = None
     label_temperature: float = 0.5
     seed: int = 0
     draft_tokens: int | None = None
+    lookup: int | None = None
     layers: int | None = None
     kv_heads: int | None = None
     draft_vocab: int | None = None
@@ -77,10 +85,12 @@ class Recipe:
         whole_number("batch_size × length", self.batch_size * self.length, most=MOST_TOKENS_A_STEP)
         if self.method == "mtp" and (self.layers or self.kv_heads or self.taps):
             raise SpecdecError("MTP is shaped by its target: it takes no layers, kv_heads or taps")
+        if self.lookup and self.method != "eagle3":
+            raise SpecdecError(f"only eagle3 can have a lookup head, not {self.method}")
 
     @property
     def in_blocks(self) -> bool:
-        return self.method in ("dflash", "dspark")
+        return self.method in ("dflash", "dspark", "dflash2", "peagle")
 
     @property
     def drafts(self) -> int:
@@ -94,7 +104,11 @@ class Recipe:
 def _checked(name: str, value: Any) -> Any:
     """As a plain Python value, which a run's notes can hold."""
     if name in MOST:
-        return whole_number(name, value, 0 if name == "seed" else 1, MOST[name])
+        return whole_number(name, value, 0 if name in ("seed", "lookup") else 1, MOST[name])
+    if name == "objective":
+        if value not in OBJECTIVES:
+            raise SpecdecError(f"objective must be one of {list(OBJECTIVES)}, got {value!r}")
+        return value
     value = value.tolist() if hasattr(value, "tolist") else value
     if name == "taps":
         if not isinstance(value, Iterable):

@@ -1,6 +1,7 @@
 """One training step, for any loss and any optax optimiser."""
 
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 from typing import Any, Self
 
 import jax
@@ -17,6 +18,7 @@ from specdec.families.target import Target
 from specdec.layers.indexer import Indexer
 from specdec.layers.moe import Router
 from specdec.layers.quantization import dequantized
+from specdec.round.compiling import training_options
 from specdec.train.batches import Batch
 from specdec.train.losses import Loss, Metrics
 
@@ -86,6 +88,13 @@ def train_step(
     updates, optimizer_state = update(gradients, state.optimizer_state, weights, **more)
     drafter = drafter_with(optax.apply_updates(weights, updates))
     return TrainState(drafter, optimizer_state, state.step + 1), metrics
+
+
+@cache
+def compiled_step(platform: str) -> Callable[..., tuple[TrainState, Metrics]]:
+    """`train_step`, with the compiler's options for a platform."""
+    options = training_options(platform)
+    return jax.jit(train_step, static_argnames=("loss", "optimizer"), compiler_options=options)
 
 
 @partial(jax.jit, static_argnames="dtype")

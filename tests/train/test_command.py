@@ -129,6 +129,8 @@ def test_one_command_needs_no_data_and_goes_on_only_as_it_began(
         ("dflash", '"dflash_config"'),
         ("dspark", '"speculators_model_type": "dspark"'),
         ("mtp", "SpecdecMTP"),
+        ("dflash2", "DFlash2DraftModel"),
+        ("peagle", '"speculators_model_type": "peagle"'),
     ],
 )
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -111,7 +111,12 @@ def test_a_stored_run_of_format_version_1_still_resumes(tmp_path):
     redone = []
     resumed, _ = run(folder=tmp_path / "state", on_report=lambda _, r: redone.append(r.step))
     assert redone == [6]
-    chex.assert_trees_all_close(leaves(resumed), leaves(run()[0]), atol=1e-4)
+    # It goes on with the objective that it began with, which is no longer the default.
+    first, other = (Recipe(**vars(BRIEF) | {"objective": name}) for name in ("ce", "lk-log"))
+    unbroken, _ = fit_alone(*run.args[:2], first)
+    chex.assert_trees_all_close(leaves(resumed), leaves(unbroken), atol=1e-4)
+    with pytest.raises(SpecdecError, match=r"other settings \(objective\)"):
+        fit_alone(*run.args[:2], other, folder=tmp_path / "state")
 
 
 @pytest.mark.slow
