@@ -53,6 +53,11 @@ DRAFTERS = [
     "speculators_dflash_bidirectional",
     "dspark",
     "dspark_reduced",
+    "dflash2",
+    "dflash2_scaled",
+    "speculators_dflash2",
+    "peagle",
+    "peagle_reduced",
 ]
 ASSISTANTS = ["gemma4_assistant", "gemma4_unified_assistant"]
 

@@ -8,7 +8,7 @@ from flax import nnx
 
 from specdec.drafters.wrapper import Wrapper
 from specdec.memory.dense import DenseView
-from specdec.parallel.layout import Layout
+from specdec.parallel.layout import Layout, make_mesh
 from specdec.policy.params import SamplingParams
 from specdec.round.start import init
 from specdec.round.step import step
@@ -39,6 +39,16 @@ class Steered(Wrapper):
 
 @pytest.mark.parametrize("name", slow_unless(QUICK, DRAFTERS + MTP_TARGETS + ASSISTANTS))
 def test_every_depth_of_every_round(name, compilations):
+    assert_drafts_as_recorded(name, Layout(page_size=8), compilations)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dflash2_scaled", "peagle_reduced"])
+def test_three_ranks_draft_the_same(name, compilations):
+    assert_drafts_as_recorded(name, Layout(page_size=4, mesh=make_mesh(cp=3)), compilations)
+
+
+def assert_drafts_as_recorded(name, layout, compilations):
     target, drafter = loaded.pair(name)
     arrays = Recording.load(name).arrays
     greedy, expected = arrays["tokens"], arrays["draft_logits"]
@@ -50,7 +60,7 @@ def test_every_depth_of_every_round(name, compilations):
         [greedy[:anchor].tolist() for anchor in anchors],
         SamplingParams(max_new_tokens=20, ignore_eos=True),
         draft_tokens=depth,
-        layout=Layout(page_size=8),
+        layout=layout,
         greedy_only=True,
     )
     run = jax.jit(lambda *given: step(*given))

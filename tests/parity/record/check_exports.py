@@ -23,12 +23,10 @@ def transformers_logits(root, recording):
 
 
 def dflash_logits(root, recording):
-    from dflash.model import DFlashDraftModel
-
-    from tests.parity.record.zlab_dflash import drafter
+    from tests.parity.record.zlab_dflash import drafter, model_class
 
     target = common.load_target(recording.facts["target"])
-    model = DFlashDraftModel.from_pretrained(root / recording.name).eval()
+    model = model_class(recording.name).from_pretrained(root / recording.name).eval()
     return common.draft_everywhere(target, drafter(model, target))["draft_logits"]
 
 

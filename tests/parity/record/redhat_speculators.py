@@ -1,4 +1,4 @@
-"""Records EAGLE-3, DFlash and DSpark draft logits from `speculators`.
+"""Records EAGLE-3, P-EAGLE, DFlash, DFlash 2 and DSpark draft logits from `speculators`.
 
 That library has only a training pass, which is forced with the true tokens. Forcing it with the
 drafter's own choices, one more each time, gives the logits of drafting.
@@ -11,7 +11,9 @@ from unittest import mock
 import torch
 from speculators import SpeculatorModel, SpeculatorModelConfig
 from speculators.models.dflash import core as dflash_core
+from speculators.models.dflash2 import core as dflash2_core
 from speculators.models.dspark import core as dspark_core
+from speculators.models.peagle import core as peagle_core
 from torch.nn.functional import pad
 
 from tests.parity.record import common
@@ -45,6 +47,7 @@ BLOCK = {
 }
 DFLASH = BLOCK | {"speculators_model_type": "dflash", "block_size": common.DEPTH + 1}
 DSPARK = BLOCK | {"speculators_model_type": "dspark", "block_size": common.DEPTH, "markov_rank": 6}
+PEAGLE = {"speculators_model_type": "peagle", "mask_token_id": 5}
 FULL, REDUCED = {"draft_vocab_size": common.VOCAB}, {"draft_vocab_size": 29}
 CASES = {
     "eagle3": EAGLE3 | FULL,  # and the default taps
@@ -66,6 +69,15 @@ CASES = {
     | REDUCED
     | {"sample_from_anchor": False, "block_size": common.DEPTH + 1}
     | {"confidence_head_with_markov": False},
+    "speculators_dflash2": DFLASH
+    | FULL
+    | {"speculators_model_type": "dflash2", "transformer_layer_config": SLIDING}
+    | {"conv_group_size": 8, "selector_rank": 5, "selector_top_k": 9},
+    "peagle": PEAGLE | FULL | {"transformer_layer_config": LLAMA | {"num_hidden_layers": 2}},
+    "peagle_reduced": PEAGLE
+    | REDUCED
+    | {"transformer_layer_config": QWEN3, "eagle_aux_hidden_state_layer_ids": [1, 4]}
+    | {"norm_before_residual": True, "fc_norm": True, "norm_output": True},
 }
 
 
@@ -91,13 +103,40 @@ def draft_eagle3(model, tokens, states):
     return torch.stack(logits)
 
 
+def draft_peagle(model, tokens, states):
+    """Every real row, and masks after the last alone."""
+    real, length = tokens.shape[1] - 1, tokens.shape[1] - 2 + common.DEPTH
+    anchors = torch.tensor([*range(real), *[real - 1] * (common.DEPTH - 1)])
+    rows = anchors, torch.tensor([*[0] * real, *range(1, common.DEPTH)])
+    with (
+        mock.patch.object(peagle_core, "generate_cod_sample_indices", return_value=rows),
+        mock.patch.object(peagle_core, "compute_metrics", return_value=(0, {})) as loss,
+    ):
+        model(
+            hidden_states=features(model, states, length),
+            input_ids=pad(tokens[:, 1:], (0, length - real)),
+            document_ids=torch.zeros(1, length, dtype=torch.long),
+            verifier_last_hidden_states=torch.zeros(1, length, model.hidden_size),
+        )
+    return loss.call_args.kwargs["logits"][0, real - 1 :]
+
+
+def selected(model, hidden, logits, previous):
+    ids, scores = model.candidate_selector.select(logits, hidden, previous)
+    return torch.full_like(logits, -torch.inf).scatter(0, ids, scores)
+
+
 def draft_block(model, tokens, states):
     anchor, logits = tokens.shape[1] - 1, []
     length = anchor + 1 + model.block_size
-    core = dspark_core if model.config.speculators_model_type == "dspark" else dflash_core
+    cores = {"dflash": dflash_core, "dflash2": dflash2_core, "dspark": dspark_core}
+    core, normed = cores[model.config.speculators_model_type], []
     for depth in range(common.DEPTH):
         forced = pad(tokens, (0, length - tokens.shape[1]))
-        with mock.patch.object(core, "compute_metrics", return_value=(0, {})) as loss:
+        with (
+            mock.patch.object(core, "compute_metrics", return_value=(0, {})) as loss,
+            model.norm.register_forward_hook(lambda _, __, out: normed.append(out)),
+        ):
             model(
                 hidden_states=features(model, states, length),
                 input_ids=forced,
@@ -106,7 +145,12 @@ def draft_block(model, tokens, states):
                 document_ids=torch.zeros_like(forced),
                 max_anchors=1,
             )
-        logits.append(loss.call_args.args[0][0, depth + (not model.config.sample_from_anchor)])
+        slot = depth + (not model.config.sample_from_anchor)
+        if core is dflash2_core:
+            unary = loss.call_args.kwargs["unary_logits"][0, slot]
+            logits.append(selected(model, normed[-1][0, slot], unary, tokens[0, -1]))
+        else:
+            logits.append(loss.call_args.args[0][0, slot])
         tokens = torch.cat([tokens, target_id(model, logits[-1])], dim=1)
     return torch.stack(logits)
 
@@ -119,7 +163,8 @@ def load(folder, target_folder):
 
 
 def drafter(model):
-    draft = draft_eagle3 if model.config.speculators_model_type == "eagle3" else draft_block
+    eagles = {"eagle3": draft_eagle3, "peagle": draft_peagle}
+    draft = eagles.get(model.config.speculators_model_type, draft_block)
     return torch.compiler.set_stance("force_eager")(lambda *args: draft(model, *args))
 
 

@@ -1,9 +1,10 @@
 """Records draft logits from Z Lab's `dflash`."""
 
 import copy
+from unittest import mock
 
 import torch
-from dflash.model import DFlashDraftModel, extract_context_feature
+from dflash.model import DFlash2DraftModel, DFlashDraftModel, extract_context_feature
 from transformers import Qwen3Config
 
 from tests.parity.record import common
@@ -40,6 +41,27 @@ CASES = {
     | {"is_causal": True, "attention_bias": True}
     | {"dflash_config": SCALED | {"target_layer_ids": [1, 4], "mask_token_id": 0}},
 }
+# The first has every token as a candidate, so that no logit goes unrecorded.
+SECOND = {
+    "dflash2": ("dflash_full", (2, 16, 5, common.VOCAB)),
+    "dflash2_scaled": ("dflash_scaled", (3, 4, 7, 6)),
+}
+for name, (first, sizes) in SECOND.items():
+    keys = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+    section = CASES[first]["dflash_config"] | dict(zip(keys, sizes, strict=True))
+    CASES[name] = CASES[first] | {"dflash_config": section}
+
+
+def model_class(name):
+    return DFlash2DraftModel if name in SECOND else DFlashDraftModel
+
+
+def selected(model, hidden, logits, anchor):
+    """The selector's scores along its greedy path, which it gives only to `argmax`."""
+    with mock.patch.object(torch, "argmax", wraps=torch.argmax) as argmax:
+        _, ids, _ = model.candidate_selector.select(hidden[None], logits[None], anchor, 0)
+    scores = torch.cat([call.args[0] for call in argmax.call_args_list])
+    return torch.full_like(logits, -torch.inf).scatter(1, ids[0], scores)
 
 
 def drafter(model, target):
@@ -53,7 +75,10 @@ def drafter(model, target):
             noise_embedding=target.model.embed_tokens(block) * scale,
             target_hidden=extract_context_feature(states, model.target_layer_ids),
         )
-        return model.compute_logits(hidden[0, 1:], target.lm_head)
+        logits = model.compute_logits(hidden[0, 1:], target.lm_head)
+        if isinstance(model, DFlash2DraftModel):
+            return selected(model, hidden[0, 1:], logits, tokens[:, -1])
+        return logits
 
     return draft
 
@@ -61,7 +86,10 @@ def drafter(model, target):
 if __name__ == "__main__":
     target = common.load_target(TARGET)
     for name, config in CASES.items():
-        saved = common.saved_form(DFlashDraftModel(Qwen3Config(**copy.deepcopy(config))))
-        recording = Recording(name, *saved, {"library": common.library("dflash"), "target": TARGET})
-        model = common.load(recording, DFlashDraftModel)
+        config, shapes = common.saved_form(model_class(name)(Qwen3Config(**copy.deepcopy(config))))
+        if name == "dflash2":  # as published; the other keeps the names that this library saves
+            shapes = {key.replace("codebook.weight", "codebook"): x for key, x in shapes.items()}
+        facts = {"library": common.library("dflash"), "target": TARGET}
+        recording = Recording(name, config, shapes, facts)
+        model = common.load(recording, model_class(name))
         recording.save(**common.draft_everywhere(target, drafter(model, target)))
