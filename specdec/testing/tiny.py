@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from specdec.drafters.base import Drafter, Plain
 from specdec.drafters.dflash import DFlash, DFlashConfig
+from specdec.drafters.dflash2 import DFlash2, DFlash2Config
 from specdec.drafters.dspark import DSpark, DSparkConfig
 from specdec.drafters.eagle import Eagle, EagleConfig
 from specdec.drafters.eagle3 import Eagle3, Eagle3Config
@@ -19,6 +20,7 @@ from specdec.drafters.head import Offsets, VocabConfig
 from specdec.drafters.model import ModelDrafter
 from specdec.drafters.mtp import MTP, MTPConfig
 from specdec.drafters.ngram import NGram
+from specdec.drafters.peagle import PEagle, PEagleConfig
 from specdec.errors import SpecdecError
 from specdec.families import registry
 from specdec.families.keys.json_config import JsonConfig
@@ -64,7 +66,18 @@ _VARIED: dict[str, dict[str, Any]] = {
 _GQA = GQAConfig(heads=4, kv_heads=2, head_dim=12)
 
 FAMILIES = tuple(registry.FAMILIES)
-METHODS = ("none", "ngram", "eagle", "eagle3", "mtp", "dflash", "dspark", "model")
+METHODS = (
+    "none",
+    "ngram",
+    "eagle",
+    "eagle3",
+    "mtp",
+    "dflash",
+    "dspark",
+    "model",
+    "dflash2",
+    "peagle",
+)
 
 
 def randomized[M](build: Callable[[nnx.Rngs], M], seed: int = 0) -> M:
@@ -161,6 +174,16 @@ def tiny_drafter(method: str, target: Target, *, block_size: int = 6, seed: int 
         case "dspark":
             block |= {"sample_from_anchor": True, "markov_rank": 5}
             return build(DSpark, DSparkConfig(layers=(full,), causal=(False,), **block))
+        case "dflash2":
+            block |= {
+                "conv_group_size": 4,
+                "selector_rank": 5,
+                "selector_top_k": min(vocab.size, 4),
+            }
+            return build(DFlash2, DFlash2Config(layers=(full,), causal=(False,), **block))
+        case "peagle":
+            masks: dict[str, Any] = {"mask_token_id": 1, "drafts": block_size - 1}
+            return build(PEagle, PEagleConfig(layers=(dense,) * 2, vocab=vocab, **masks, **tapped))
         case "model":
             family = config.family if config.family in FAMILIES else "llama"
             sizes: dict[str, Any] = {"vocab_size": vocab.size, "max_length": config.max_length}
