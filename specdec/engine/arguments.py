@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from specdec.engine.packed import Packed
-from specdec.engine.programs import Newcomers, Tables
+from specdec.engine.programs import Extras, Newcomers, Tables
 from specdec.engine.scheduler import Piece, Seat
 from specdec.engine.sizes import DRAFTER, Sizes
 from specdec.memory.declared import Remembering
@@ -33,15 +33,22 @@ class Arguments:
             for index, model in enumerate(models)
         )
 
-    def prefill(self, pieces: Sequence[Piece], tables: np.ndarray, width: int) -> Packed:
+    def prefill(
+        self, pieces: Sequence[Piece], tables: np.ndarray, width: int, extras: Extras
+    ) -> Packed:
         sizes = self._sizes
         columns: list[Any] = [np.zeros(width * sizes.shards, kind) for kind in "iii??"]
         columns[0][:] = NOWHERE
-        rows = self._rows([piece.seat for piece in pieces], width)
+        rows = self.rows([piece.seat for piece in pieces], width)
         for row, piece in zip(rows, pieces, strict=True):
             values = piece.seat.slot, piece.start, piece.size, piece.ends, piece.samples
             for column, value in zip(columns, values, strict=True):
                 column[row] = value
+        if extras:
+            columns.append(scored := np.full((width * sizes.shards, sizes.piece), -1, np.int32))
+            for row, piece in zip(rows, pieces, strict=True):
+                first, ids = piece.scored
+                scored[row, first : first + len(ids)] = ids
         new = [piece.seat for piece in pieces if piece.start == piece.seat.reused]
         newcomers = self.newcomers(new, min(width, sizes.slots) * sizes.shards)
         return self._packed(tables, newcomers, Chunk(*columns))
@@ -82,13 +89,13 @@ class Arguments:
     def slots(self, seats: Sequence[Seat], width: int) -> np.ndarray:
         """Each shard's in order, padded to `width`."""
         slots = np.full(width * self._sizes.shards, NOWHERE, np.int32)
-        slots[self._rows(seats, width)] = [seat.slot for seat in seats]
+        slots[self.rows(seats, width)] = [seat.slot for seat in seats]
         return slots
 
-    def _packed(self, tables: np.ndarray, *rest: Any) -> Packed:
-        return Packed.of(Tables(tables, self._pools), *rest)
-
-    def _rows(self, seats: Sequence[Seat], width: int) -> list[int]:
+    def rows(self, seats: Sequence[Seat], width: int) -> list[int]:
         """A row for each, within its shard's block of `width`."""
         blocks = [iter(range(s * width, (s + 1) * width)) for s in range(self._sizes.shards)]
         return [next(blocks[seat.shard]) for seat in seats]
+
+    def _packed(self, tables: np.ndarray, *rest: Any) -> Packed:
+        return Packed.of(Tables(tables, self._pools), *rest)

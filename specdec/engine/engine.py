@@ -1,7 +1,7 @@
 """The engine as users call it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from os import PathLike
 from typing import Any, Self, Unpack
 
@@ -11,14 +11,15 @@ from specdec.drafters.base import Drafter, Plain
 from specdec.engine import loading
 from specdec.engine.events import Event, Events
 from specdec.engine.handoff import Handoff
-from specdec.engine.intake import Intake, Params, Prompt, as_batch
+from specdec.engine.intake import Continuation, Intake, Params, Prompt, as_batch
+from specdec.engine.job import Job
 from specdec.engine.keywords import RequestKeywords, spelled_out
 from specdec.engine.loop import Loop
 from specdec.engine.options import OptionKeywords, Options
-from specdec.engine.programs import Weights
+from specdec.engine.programs import Extras, Weights
 from specdec.engine.progress import with_bar
 from specdec.engine.request import Request
-from specdec.engine.result import Result
+from specdec.engine.result import Result, Score, sound
 from specdec.engine.runner import Runner, copied
 from specdec.engine.sizes import fits_again
 from specdec.errors import SpecdecError, whole_number
@@ -31,51 +32,6 @@ from specdec.text.tokenizer import Tokenizer
 
 _PROGRESS_FROM = 16
 _SAME: Any = object()
-
-
-@dataclass(frozen=True, repr=False)
-class Job:
-    """A submitted request. Reading from it drives the engine, and so advances all the others.
-
-    >>> from specdec import NGram, testing
-    >>> engine = Engine(testing.tiny_target(), NGram(), batch_size=1, greedy_only=True)
-    >>> job = engine.submit([1, 2, 3], max_new_tokens=4)
-    >>> job.done, len(job.result().token_ids), job.done
-    (False, 4, True)
-    """
-
-    _loop: Loop
-    _request: Request
-
-    @property
-    def done(self) -> bool:
-        return self._request.finish_reason is not None
-
-    @property
-    def token_ids(self) -> list[int]:
-        """The output so far."""
-        return list(self._request.output)
-
-    def __iter__(self) -> Iterator[str]:
-        """The text as it comes. The pieces join to the result's text."""
-        shown = 0
-        while True:
-            done, text = self.done, self._request.text
-            if len(text) > shown:
-                yield text[shown:]
-                shown = len(text)
-            if done:
-                return
-            self._loop.step()
-
-    def result(self) -> Result:
-        while not self.done:
-            self._loop.step()
-        return self._request.result()
-
-    def cancel(self) -> None:
-        """Ends the request and frees its pages. Its result is the output so far."""
-        self._loop.end(self._request)
 
 
 class Engine:
@@ -153,6 +109,17 @@ class Engine:
     def draft_tokens(self) -> int:
         return self._sizes.draft_tokens
 
+    @property
+    def max_length(self) -> int:
+        """The most tokens of a prompt and its output."""
+        return self._sizes.max_length
+
+    @property
+    def longest_request(self) -> int:
+        """`max_length`, or fewer if the pool cannot hold so many."""
+        sizes = self._sizes
+        return min(sizes.max_length, sizes.pages * sizes.page_tokens - sizes.reach + 1)
+
     @spelled_out(Options)
     def replace(
         self, *, drafter: Any = _SAME, tokenizer: Any = _SAME, **changes: Unpack[OptionKeywords]
@@ -196,6 +163,7 @@ class Engine:
         prompts: str | Sequence[Prompt],
         params: Params = None,
         *,
+        n: int = 1,
         progress: bool | None = None,
         **settings: Unpack[RequestKeywords],
     ) -> list[Result]:
@@ -204,19 +172,35 @@ class Engine:
         Args:
             params: For all the prompts, or one each. Repeats of a prompt under one `params` are
                 independent samples, even with a seed.
+            n: Gives this many samples of each prompt in turn. They share its full pages.
             progress: Shows a bar in a terminal or a notebook. By default a long batch does.
             **settings: Fields of `SamplingParams`, which override `params`, and how a chat is
                 rendered: see docs/prompts.md.
         """
-        requests = self._intake.requests(as_batch(prompts), params, settings)
-        jobs = [self._start(request) for request in requests]
-        wanted = len(jobs) >= _PROGRESS_FROM if progress is None else progress
-        shown = with_bar(jobs, "Generating", len(jobs)) if wanted else jobs
-        try:
-            return [job.result() for job in shown]
-        finally:
-            for job in jobs:
-                job.cancel()
+        requests = self._intake.requests(as_batch(prompts), params, settings, n=n)
+        return self._results(requests, "Generating", progress)
+
+    @spelled_out(ChatOptions)
+    def score(
+        self,
+        prompts: str | Sequence[Prompt],
+        continuations: str | Sequence[Continuation],
+        *,
+        top_logprobs: int = 0,
+        progress: bool | None = None,
+        **chat: Unpack[ChatKeywords],
+    ) -> list[Score]:
+        """The target's log-probabilities of each continuation, after its prompt.
+
+        Args:
+            continuations: Text or token ids, one for each prompt. With its prompt each may have
+                `max_length` + 1 tokens.
+            top_logprobs: Also gives this many of the likeliest tokens at each place.
+        """
+        batches = as_batch(prompts), as_batch(continuations)
+        requests = self._intake.scorings(*batches, top_logprobs, chat)
+        sound(self._results(requests, "Scoring", progress))
+        return [request.score(with_top=top_logprobs > 0) for request in requests]
 
     @spelled_out(SamplingParams, ChatOptions)
     def submit(
@@ -227,6 +211,19 @@ class Engine:
     ) -> Job:
         """Queues one request, which joins the batch as soon as there is room."""
         return self._start(*self._intake.requests([prompt], params, settings))
+
+    @spelled_out(SamplingParams, ChatOptions)
+    def submit_all(
+        self,
+        prompts: str | Sequence[Prompt],
+        params: Params = None,
+        *,
+        n: int = 1,
+        **settings: Unpack[RequestKeywords],
+    ) -> list[Job]:
+        """Queues what `generate` would run: all of it or, if any is refused, none."""
+        requests = self._intake.requests(as_batch(prompts), params, settings, n=n)
+        return [self._start(request) for request in requests]
 
     @spelled_out(SamplingParams, ChatOptions)
     def stream(
@@ -251,7 +248,7 @@ class Engine:
 
     def step(self) -> Events[Job]:
         """Advances every submitted request by one call, and says what happened to which."""
-        events = [Event(kind, Job(self._loop, job), ids) for kind, job, ids in self._loop.step()]
+        events = [Event(one.kind, Job(self._loop, one.job), *one[2:]) for one in self._loop.step()]
         return Events(events, len(self._loop.unfinished))
 
     @spelled_out(SamplingParams, ChatOptions)
@@ -280,10 +277,15 @@ class Engine:
         models: Any = [old if new is None else self._copied(new) for new, old in pairs]
         self._loop.swap(self._runner.conformed(*models))
 
-    def warm_up(self, requests: int | None = None) -> None:
-        """Compiles prefill and decoding now: for batches of about `requests`, or of every size."""
+    def warm_up(self, requests: int | None = None, *, logprobs: bool = False) -> None:
+        """Compiles prefill and decoding now: for batches of about `requests`, or of every size.
+
+        Args:
+            logprobs: Also the programs for top, sampled and prompt log-probabilities.
+        """
         every = range(self.options.batch_size, 0, -1)
-        self._loop.warm_up([whole_number("requests", requests)] if requests else every)
+        kinds = [Extras.NONE] + [Extras.LOGPROBS] * logprobs
+        self._loop.warm_up([whole_number("requests", requests)] if requests else every, kinds)
 
     @outside_any_mesh()
     def _assemble(
@@ -317,6 +319,16 @@ class Engine:
     def _copied[M](self, model: M) -> M:
         """What crosses between a caller and the engine, so that the caller may donate it."""
         return copied(model) if self._copies else model
+
+    def _results(self, requests: list[Request], doing: str, progress: bool | None) -> list[Result]:
+        jobs = [self._start(request) for request in requests]
+        wanted = len(jobs) >= _PROGRESS_FROM if progress is None else progress
+        shown = with_bar(jobs, doing, len(jobs)) if wanted else jobs
+        try:
+            return [job.result() for job in shown]
+        finally:
+            for job in jobs:
+                job.cancel()
 
     def _start(self, request: Request) -> Job:
         if request.finish_reason is None:

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from specdec.engine.logprobs import TopLogprobs
+
 type Kind = Literal["admitted", "emitted", "preempted", "finished"]
 
 
 class Event[J](NamedTuple):
-    """One thing that happened to a `job`. If it emitted tokens, `token_ids` are those.
+    """One thing that happened to a `job`. If it emitted tokens, the rest is about those.
 
     >>> Event("emitted", "a job", [4, 2]).token_ids
     [4, 2]
@@ -17,6 +19,8 @@ class Event[J](NamedTuple):
     kind: Kind
     job: J
     token_ids: Sequence[int] = ()
+    logprobs: Sequence[float] = ()
+    top_logprobs: Sequence[TopLogprobs] = ()
 
 
 @dataclass(frozen=True)

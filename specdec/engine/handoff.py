@@ -12,10 +12,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from specdec.engine.logprobs import Logprobs
 from specdec.errors import SpecdecError
 from specdec.policy.params import SamplingParams
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""It adds settings and `details`. A hand-off that needs neither is written as version 1."""
 _HEADER, _CHECKSUM = "header", "checksum"
 
 
@@ -36,6 +38,7 @@ class Handoff:
         entries: Each cache layer's, `[padded length, width]` in token order, free of any paging.
         carry: What has one row a request: the drafter's carry, and any recurrent layer's state.
         policy_state: Its arrays.
+        details: All its log-probabilities, if the request asks for more than `logprobs`.
 
     >>> from specdec import Engine, NGram, testing
     >>> engine = Engine(testing.tiny_target(), NGram(), batch_size=1, greedy_only=True)
@@ -53,6 +56,7 @@ class Handoff:
     entries: dict[str, Any] = field(repr=False)
     carry: dict[str, Any] = field(repr=False)
     policy_state: Sequence[np.ndarray] = field(default=(), repr=False)
+    details: Logprobs | None = field(default=None, repr=False)
 
     def to_bytes(self) -> bytes:
         """A safetensors file; docs/engine.md gives its layout."""
@@ -60,11 +64,15 @@ class Handoff:
         arrays = {f"entries/{name}": np.asarray(x)[:length] for name, x in self.entries.items()}
         arrays |= {f"carry/{name}": np.asarray(x) for name, x in self.carry.items()}
         arrays |= {f"policy/{i}": np.asarray(x) for i, x in enumerate(self.policy_state)}
+        params = {name: getattr(self.params, name) for name in _FIRST_PARAMS}
+        first = SamplingParams(**params) == self.params
         header = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {
-            "format_version": FORMAT_VERSION,
-            "params": dataclasses.asdict(self.params),
+            "format_version": 1 if first else FORMAT_VERSION,
+            "params": params if first else dataclasses.asdict(self.params),
             "arrays": {name: [x.dtype.name, x.shape] for name, x in arrays.items()},
         }
+        if self.details:
+            header["details"] = dataclasses.asdict(self.details)
         # All as raw bytes, under one checksum: safetensors has none, and NumPy has no bfloat16.
         blobs = {name: x.tobytes() for name, x in arrays.items()}
         blobs[_HEADER] = json.dumps(header, default=lambda number: number.item()).encode()
@@ -82,9 +90,10 @@ class Handoff:
         if blobs.pop(_CHECKSUM) != _checksum(blobs):
             raise SpecdecError("the hand-off is corrupt: its checksum does not match")
         header = json.loads(blobs[_HEADER])
-        if (version := header.get("format_version")) != FORMAT_VERSION:
+        if (version := header.get("format_version")) not in range(1, FORMAT_VERSION + 1):
             raise SpecdecError(
-                f"the hand-off has format version {version}; this specdec reads {FORMAT_VERSION}"
+                f"the hand-off has format version {version}; "
+                f"this specdec reads up to {FORMAT_VERSION}"
             )
 
         groups: dict[str, dict[str, np.ndarray]] = {"entries": {}, "carry": {}, "policy": {}}
@@ -99,10 +108,15 @@ class Handoff:
             entries={name: np.pad(x, padding) for name, x in groups["entries"].items()},
             carry=groups["carry"],
             policy_state=list(groups["policy"].values()),
+            details=Logprobs.from_json(header["details"]) if "details" in header else None,
         )
 
 
 _PLAIN_FIELDS = ("model", "prompt_token_ids", "token_ids", "logprobs", "status")
+_FIRST_PARAMS = (
+    *("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty"),
+    *("frequency_penalty", "seed", "stop", "stop_token_ids", "ignore_eos"),
+)
 
 
 def _checksum(blobs: dict[str, bytes]) -> bytes:

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 
 from specdec.engine.handoff import Handoff
-from specdec.engine.request import Request
+from specdec.engine.logprobs import Logprobs
+from specdec.engine.request import Request, Scored
 from specdec.engine.runner import Runner
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, whole_number
 from specdec.families.target import TargetConfig
 from specdec.parallel.layout import outside_any_mesh
 from specdec.policy.params import SamplingParams, independent
@@ -21,12 +22,14 @@ from specdec.text.tokenizer import Tokenizer
 
 type Prompt = str | Messages | Sequence[int] | Handoff
 """Text, a chat, token ids, or a prompt that another engine has prefilled."""
+type Continuation = str | Sequence[int]
 type Params = SamplingParams | Sequence[SamplingParams] | None
 
+MAX_SAMPLES = 1 << 16
 _CHAT_KEYWORDS = {field.name for field in dataclasses.fields(ChatOptions)}
 
 
-def as_batch(prompts: Any) -> Sequence[Prompt]:
+def as_batch(prompts: Any) -> Sequence[Any]:
     """A list of prompts, from either such a list or a single prompt."""
     if isinstance(prompts, str | Handoff) or not _is_prompt(prompts):
         return [prompts]
@@ -56,31 +59,74 @@ class Intake:
         params: Params,
         settings: Mapping[str, Any],
         *,
+        n: int = 1,
         prefill_only: bool = False,
     ) -> list[Request]:
+        """`n` for each prompt in turn."""
+        n = whole_number("n", n, most=MAX_SAMPLES)
         for one in params if isinstance(params, Sequence) else [params or SamplingParams()]:
             if not isinstance(one, SamplingParams):
                 raise SpecdecError(f"params must be SamplingParams, or one each, got {one!r:.40}")
-        if (params or settings) and any(isinstance(prompt, Handoff) for prompt in prompts):
+        if (params or settings or n > 1) and any(isinstance(prompt, Handoff) for prompt in prompts):
             raise SpecdecError("a hand-off carries its own settings: give them to `prefill`")
         if isinstance(params, Sequence) and len(params) != len(prompts):
             raise SpecdecError(f"got {len(prompts)} prompts but {len(params)} params")
-        chat = ChatOptions(**{name: x for name, x in settings.items() if name in _CHAT_KEYWORDS})
-        chat = chat.over(ChatOptions(chat=None if self._runner.options.chat else False))
+        ids, requests = self._encode_all(prompts, settings), []
         settings = {name: x for name, x in settings.items() if name not in _CHAT_KEYWORDS}
-        ids, requests = [], []
-        for index, prompt in enumerate(prompts):
-            with _naming(index, len(prompts)):
-                ids.append(self._encode(prompt, chat))
         if isinstance(params, Sequence):
-            each = [dataclasses.replace(one, **settings) for one in params]
+            own = zip(ids, (dataclasses.replace(one, **settings) for one in params), strict=True)
+            each = [sample for tokens, one in own for sample in independent([tokens] * n, one)]
         else:
-            each = independent(ids, dataclasses.replace(params or SamplingParams(), **settings))
+            repeated = [tokens for tokens in ids for _ in range(n)]
+            shared = dataclasses.replace(params or SamplingParams(), **settings)
+            each = independent(repeated, shared)
         for index, prompt in enumerate(prompts):
             with _naming(index, len(prompts)):
                 handoff = prompt if isinstance(prompt, Handoff) else None
-                requests.append(self._request(ids[index], each[index], handoff, prefill_only))
+                for one in each[index * n : (index + 1) * n]:
+                    requests.append(self._request(list(ids[index]), one, handoff, prefill_only))
         return requests
+
+    def scorings(
+        self,
+        prompts: Sequence[Prompt],
+        continuations: Sequence[Continuation],
+        top_logprobs: int,
+        chat: Mapping[str, Any],
+    ) -> list[Request]:
+        """Requests that end with their prefill. The last token is scored, but is never input."""
+        if len(prompts) != len(continuations):
+            raise SpecdecError(f"got {len(prompts)} prompts but {len(continuations)} continuations")
+        params = SamplingParams(max_new_tokens=1, seed=0, top_logprobs=top_logprobs or 1)
+        limit, requests = self._runner.sizes.max_length + 1, []
+        for index, ids in enumerate(self._encode_all(prompts, chat)):
+            with _naming(index, len(prompts)):
+                wanted = self._continuation(ids, continuations[index])
+                if (total := len(ids) + max(len(wanted), 1)) > limit:
+                    raise SpecdecError(f"at most {limit} tokens can be scored at once, got {total}")
+                requests.append(self._request(ids + wanted[:-1], params, limit=limit))
+                requests[-1].scored = Scored(len(ids) - 1, wanted)
+        return requests
+
+    def _continuation(self, prompt: list[int], given: Continuation) -> list[int]:
+        if isinstance(given, str):
+            if self._tokenizer is None:
+                raise SpecdecError(f"continuations must be token ids, as {self.no_tokenizer}")
+            # Taken alone, SentencePiece would begin it with a space.
+            encode, last = self._tokenizer.ids, self._tokenizer.decode(prompt[-1:])
+            lead, both = encode(last), encode(last + given)
+            given = both[len(lead) :] if both[: len(lead)] == lead else encode(given)
+        return checked_ids("the continuation", given, self._config.vocab_size)
+
+    def _encode_all(
+        self, prompts: Sequence[Prompt], settings: Mapping[str, Any]
+    ) -> list[list[int]]:
+        chat = ChatOptions(**{name: x for name, x in settings.items() if name in _CHAT_KEYWORDS})
+        chat, ids = chat.over(ChatOptions(chat=None if self._runner.options.chat else False)), []
+        for index, prompt in enumerate(prompts):
+            with _naming(index, len(prompts)):
+                ids.append(self._encode(prompt, chat))
+        return ids
 
     def _encode(self, prompt: Any, chat: ChatOptions) -> list[int]:
         if isinstance(prompt, Handoff):
@@ -110,7 +156,12 @@ class Intake:
                 raise SpecdecError(f"the hand-off lacks this engine's entry {name}, {width} wide")
 
     def _request(
-        self, ids: list[int], params: SamplingParams, handoff: Handoff | None, prefill_only: bool
+        self,
+        ids: list[int],
+        params: SamplingParams,
+        handoff: Handoff | None = None,
+        prefill_only: bool = False,
+        limit: int | None = None,
     ) -> Request:
         params = handoff.params if handoff else params
         if params.seed is None:
@@ -118,10 +169,10 @@ class Intake:
         if params.stop and self._tokenizer is None:
             raise SpecdecError(f"stop strings cannot be used, as {self.no_tokenizer}")
         sizes, greedy_only = self._runner.sizes, self._runner.options.greedy_only
-        settings = Settings.of(ids, params, self._config, sizes.max_length, greedy_only)
-        request = Request(
-            ids, params, settings, self._tokenizer, sizes.draft_tokens, handoff, prefill_only
-        )
+        drafts = sizes.draft_tokens if params.draft_tokens is None else params.draft_tokens
+        whole_number("a request's draft_tokens", drafts, 0, sizes.draft_tokens)
+        settings = Settings.of(ids, params, self._config, limit or sizes.max_length, greedy_only)
+        request = Request(ids, params, settings, self._tokenizer, drafts, handoff, prefill_only)
         request.policy_state = _policy_state(self._runner.arguments.policy_state, handoff)
         longest = len(ids) if prefill_only else request.max_length - 1
         if (pages := sizes.pages_for(longest)) > sizes.pages:
@@ -130,7 +181,9 @@ class Intake:
                 f"and the pool has {sizes.pages}; raise memory_budget or lower max_new_tokens"
             )
         if handoff:
-            request.append(handoff.token_ids, handoff.logprobs, handoff.status)
+            logprobs = handoff.details or Logprobs(handoff.logprobs)
+            request.logprobs = Logprobs(scored=logprobs.scored, scored_top=logprobs.scored_top)
+            request.append(handoff.token_ids, logprobs, handoff.status, self._runner.version)
             if len(request.tokens) == request.max_length:  # this engine's limit may be lower
                 request.finish_reason = request.finish_reason or "length"
         return request

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from operator import itemgetter
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from specdec.engine.events import Event
 from specdec.engine.handoff import Handoff
-from specdec.engine.programs import Weights
+from specdec.engine.logprobs import Logprobs
+from specdec.engine.programs import Extras, Weights
 from specdec.engine.request import Request
 from specdec.engine.runner import Call, Runner
 from specdec.engine.scheduler import Scheduler, Seat
@@ -98,9 +99,9 @@ class Loop:
                 request.handoff = None
             self.scheduler.forget_prefixes()
 
-    def warm_up(self, demands: Sequence[int]) -> None:
+    def warm_up(self, demands: Sequence[int], kinds: Iterable[Extras]) -> None:
         with self.guarded():
-            self.runner.warm_up(self.scheduler.tables, demands)
+            self.runner.warm_up(self.scheduler.tables, demands, kinds)
 
     def _step(self) -> None:
         scheduler, runner = self.scheduler, self.runner
@@ -136,13 +137,22 @@ class Loop:
             raise _Failed from error
 
     def _read(self, call: Call) -> None:
-        seats = {s.slot: s for s in call.seats if self.scheduler.seats.get(s.request) is s}
-        if not seats:
+        seats = {seat.slot: seat for seat in call.seats if self._is_held(seat)}
+        scored = [(row, piece) for row, piece in call.scored if self._is_held(piece.seat)]
+        if not seats and not scored:
             return
         for seat in seats.values():
             seat.rounds -= call.rounds
         slots, info, policy_state = call.reply.read()
         info = jax.tree.map(lambda x: x.swapaxes(0, 1), info)
+        for row, piece in scored:
+            request, (first, ids) = piece.seat.request, piece.scored
+            scores = jax.tree.map(itemgetter((row, 0, slice(first, first + len(ids)))), info.scores)
+            index = piece.start + first - request.scored.start
+            request.logprobs.score(index, scores, request.params.top_logprobs)
+        if call.rounds and len(self.runner.tuner.lengths) > 1:
+            free = [slot for slot, s in seats.items() if s.request.params.draft_tokens is None]
+            self.runner.tuner.note_output(call.draft_tokens, info.added[np.isin(slots, free)])
         real = np.arange(info.tokens.shape[-1]) < info.added[..., None]
         fell_back = np.zeros_like(info.added) if info.fell_back is None else info.fell_back
         counts = np.dstack([info.added, info.accepted, fell_back, info.drafted])
@@ -158,19 +168,23 @@ class Loop:
                 request.log.add(len(request.output), counts[row], logits)
             if policy_state is not None:
                 request.policy_state = jax.tree.map(itemgetter(row), policy_state)
-            self._append(seats[slot], tokens[own], logprobs[own], statuses[row])
+            new = Logprobs(logprobs[own])
+            if request.extras:
+                new.detail(jax.tree.map(itemgetter((row, real[row])), info.details), request.params)
+            self._append(seats[slot], tokens[own], new, statuses[row])
         if not self._warned and (info.drafted[info.added > 0] == BROKEN).any():
             self._warned = True
             warnings.warn(_BROKEN_DRAFTER, RuntimeWarning, stacklevel=1)
 
-    def _append(self, seat: Seat, tokens: list[int], logprobs: list[float], status: int) -> None:
+    def _is_held(self, seat: Seat) -> bool:
+        return self.scheduler.seats.get(seat.request) is seat
+
+    def _append(self, seat: Seat, tokens: list[int], logprobs: Logprobs, status: int) -> None:
         request, before = seat.request, len(seat.request.output)
-        try:
-            request.append(tokens, logprobs, status)
-        except Exception as error:  # a tokenizer may raise anything
-            request.fail(error)
-        if len(request.output) > before:
-            self._events.append(Event("emitted", request, request.output[before:]))
+        request.append(tokens, logprobs, status, self.runner.version)
+        if count := len(request.output) - before:
+            emitted = tokens[:count], logprobs.raw[:count], logprobs.top[:count]
+            self._events.append(Event("emitted", request, *emitted))
         if status != Status.ERROR:
             self.scheduler.publish(seat, request.length)
         if request.prefill_only:
@@ -186,11 +200,12 @@ class Loop:
             params=request.params,
             prompt_token_ids=request.tokens[: request.prompt_length],
             token_ids=request.output,
-            logprobs=request.logprobs,
+            logprobs=request.logprobs.raw,
             status=status,
             entries=entries,
             carry=carry,
             policy_state=jax.tree.leaves(request.policy_state),
+            details=request.logprobs if request.params.wants_details else None,
         )
 
     def _finish(self, request: Request) -> None:

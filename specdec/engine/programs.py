@@ -3,6 +3,7 @@
 Between calls the state has no page tables: the host owns those, and sends them with each call.
 """
 
+import enum
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +19,7 @@ from specdec.families.target import Target
 from specdec.memory.kind import FOREVER, Caches, Exported, LayerCache, Retention
 from specdec.memory.kv_cache import KVCache
 from specdec.memory.paged import NOWHERE
+from specdec.policy.params import SamplingParams
 from specdec.policy.settings import Settings
 from specdec.round.commit import Info
 from specdec.round.prefill import prefill
@@ -26,6 +28,33 @@ from specdec.round.step import decode
 
 _SIDES = "target", "draft"
 """How the names of each model's arrays start in a hand-off, as in "draft.0.keys"."""
+
+
+class Extras(enum.IntEnum):
+    """What a program does beyond the usual, each with all before it.
+
+    Each has programs of its own, so that calls which need none neither compile nor run it.
+    """
+
+    NONE = 0
+    LOGPROBS = 1
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> "Extras":
+        return cls.LOGPROBS if params.wants_details else cls.NONE
+
+    def added_to(self, state: State) -> State:
+        return state.replace(detailed=self >= Extras.LOGPROBS)
+
+
+class Decoding(NamedTuple):
+    """What tells one compiled program for decoding from another. `width` is a shard's rows."""
+
+    width: int
+    draft_tokens: int
+    rounds: int
+    draft_logits: bool = False
+    extras: Extras = Extras.NONE
 
 
 class Tables(struct.PyTreeNode):
@@ -77,29 +106,32 @@ class Reply(NamedTuple):
         return slots, info._replace(draft_logits=draft_logits), kept
 
 
-def prefill_chunk(weights: Weights, state: State, work: Packed, width: int) -> tuple[State, Reply]:
+def prefill_chunk(
+    weights: Weights, state: State, work: Packed, width: int, extras: Extras
+) -> tuple[State, Reply]:
     tables, newcomers, chunk = work.unpacked()
     ready = _with_tables(_admitted(weights, state, *newcomers), tables)
-    done, info = prefill(*weights.models, ready, chunk, width)
+    done, info = prefill(*weights.models, extras.added_to(ready), chunk, width)
     state = state.after(done.requests, done.cache.layers, done.draft_cache.layers)
     slots = jnp.where(chunk.samples, chunk.slots, NOWHERE)
     return state, Reply.of(state, slots, jax.tree.map(lambda x: x[None], info))
 
 
 def decode_slots(
-    weights: Weights, state: State, work: Packed, width: int, rounds: int, draft_logits: bool
+    weights: Weights, state: State, work: Packed, shape: Decoding
 ) -> tuple[State, Reply]:
     """Each shard decodes the first `width` in its queue that are running.
 
     So a request takes over from one that has ended before the host has heard of that.
     """
-    tables, queues = work.unpacked()
+    (tables, queues), width = work.unpacked(), shape.width
     running = state.requests.live.at[queues].get(mode="fill", fill_value=False)
     rows = jnp.where(running, running.cumsum(axis=1) - 1, width)
     shards, empty = jnp.arange(len(queues))[:, None], jnp.full((len(queues), width), NOWHERE)
     slots = empty.at[shards, rows].set(queues, mode="drop").ravel()
-    part = _with_tables(state, tables).take(slots)
-    part, info = decode(*weights.models, part, rounds, draft_logits=draft_logits)
+    part = shape.extras.added_to(_with_tables(state, tables).take(slots))
+    part = part.replace(draft_tokens=shape.draft_tokens)
+    part, info = decode(*weights.models, part, shape.rounds, draft_logits=shape.draft_logits)
     state = state.put(slots, part)
     return state, Reply.of(state, slots, info)
 

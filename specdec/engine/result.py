@@ -1,12 +1,14 @@
 """What a finished request gives back."""
 
 import html
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from typing import Literal
 
 from specdec.engine.log import Log
+from specdec.engine.logprobs import TopLogprobs
 from specdec.engine.metrics import Round, acceptance_length
 from specdec.errors import SpecdecError
 from specdec.text.stream import TextStream
@@ -25,6 +27,12 @@ class Result:
         token_ids: The new tokens, EOS included.
         text: What those tokens add to the prompt's text. Empty if the model has no tokenizer.
         logprobs: Of each new token under the target, before penalties, temperature and cut-offs.
+        sampled_logprobs: After those and the policy, so 0 if greedy. Empty unless asked for, as
+            are the next three.
+        top_logprobs: For each new token, the likeliest ids with their `logprobs`, in order.
+        prompt_logprobs: Of each prompt token. The first has None.
+        prompt_top_logprobs: The same for `top_logprobs`.
+        weight_versions: For each new token, the `Engine.weight_version` that drew it.
         cached_tokens: Prompt tokens that the prefix cache supplied.
         error: The cause, if `finish_reason` is "error".
 
@@ -41,6 +49,11 @@ class Result:
     cached_tokens: int
     prompt_token_ids: list[int] = field(repr=False)
     logprobs: list[float] = field(repr=False)
+    sampled_logprobs: list[float] = field(default_factory=list, repr=False)
+    top_logprobs: list[TopLogprobs] = field(default_factory=list, repr=False)
+    prompt_logprobs: list[float | None] = field(default_factory=list, repr=False)
+    prompt_top_logprobs: list[TopLogprobs | None] = field(default_factory=list, repr=False)
+    weight_versions: list[int] = field(default_factory=list, repr=False, compare=False)
     error: str | None = None
     _log: Log = field(repr=False, compare=False)
     _tokenizer: Tokenizer | None = field(default=None, repr=False, compare=False)
@@ -84,6 +97,36 @@ class Result:
             f'<div style="white-space:pre-wrap">{"".join(spans)}</div>'
             f"<p><small>{legend} · acceptance length {self.acceptance_length:.2f}</small></p>"
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """How likely the target finds one continuation of a prompt.
+
+    Attributes:
+        token_ids: The continuation.
+        logprobs: Of each of its tokens, given all before it.
+        top_logprobs: The likeliest ids at each of their places, if those were asked for.
+        greedy: Whether each token is the likeliest.
+        cached_tokens: Prompt tokens that the prefix cache supplied.
+
+    >>> from specdec import Engine, testing
+    >>> engine = Engine(testing.tiny_target(), batch_size=1, greedy_only=True)
+    >>> (score,) = engine.score([[1, 2, 3]], [[4, 5]])
+    >>> len(score.logprobs), score.total < 0
+    (2, True)
+    """
+
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[TopLogprobs] = field(repr=False)
+    greedy: bool
+    cached_tokens: int
+
+    @property
+    def total(self) -> float:
+        """The log-probability of the whole continuation."""
+        return math.fsum(self.logprobs)
 
 
 def sound(results: list[Result]) -> list[Result]:

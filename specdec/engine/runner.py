@@ -1,6 +1,8 @@
 """The engine's one door to the device: it owns the state, and sends the scheduler's plans to it."""
 
-from collections.abc import Callable, Hashable, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
@@ -18,8 +20,10 @@ from specdec.engine.arguments import Arguments
 from specdec.engine.handoff import padded_length
 from specdec.engine.lineage import first_fingerprint
 from specdec.engine.options import Options
+from specdec.engine.programs import Decoding, Extras
 from specdec.engine.scheduler import Piece, Seat
 from specdec.engine.sizes import DRAFTER, TARGET, Sizes
+from specdec.engine.tuner import Tuner, agreed
 from specdec.errors import SpecdecError
 from specdec.families.fingerprint import fingerprint
 from specdec.families.target import Target
@@ -36,11 +40,16 @@ _PADDING = 4
 
 
 class Call(NamedTuple):
-    """A call that may still be running: whom it may answer, and its rounds (0 for a prefill)."""
+    """A call that may still be running: whom it may answer, and its rounds (0 for a prefill).
+
+    `scored` has the pieces whose tokens it scores, each after its row.
+    """
 
     seats: Sequence[Seat]
     rounds: int
     reply: programs.Reply
+    scored: Sequence[tuple[int, Piece]] = ()
+    draft_tokens: int = 0
 
 
 class Runner:
@@ -50,11 +59,13 @@ class Runner:
         home = next(iter(jnp.asarray(weights.leaves[0]).devices()))
         self._everywhere = self.layout.sharding(P()) or make_single_device_sharding(home)
         self.hold(weights)
+        self.version = 0
         self.sizes = sizes = Sizes.of(target, drafter, options)
+        self.tuner = Tuner(drafter, options.draft_tokens)
         blank = Settings.of([0], SamplingParams(), target.config, 2, options.greedy_only)
         policy_state = jax.tree.map(lambda x: np.asarray(x)[0], options.rule.init_state(1))
         self.arguments = Arguments(sizes, blank, policy_state, (target, drafter))
-        self._widths: set[int] = set()
+        self._widths = defaultdict[Extras, set[int]](set)
         self.state = self._allocate()
 
         # Outputs keep the inputs' shardings, or the second call would compile again.
@@ -64,8 +75,8 @@ class Runner:
         outputs = state, self._everywhere
         reporting = partial(updating, out_shardings=outputs, compiler_options=tuning)
         own = _own_copies(_outline((self.weights, self.state)))
-        self._prefill = reporting(own(programs.prefill_chunk), static_argnums=3)
-        self._decode = reporting(own(programs.decode_slots), static_argnums=(3, 4, 5))
+        self._prefill = reporting(own(programs.prefill_chunk), static_argnums=(3, 4))
+        self._decode = reporting(own(programs.decode_slots), static_argnums=3)
         self._adopt = updating(own(programs.adopt), out_shardings=state)
         self._export = jax.jit(own(programs.export), static_argnums=2, out_shardings=outputs[1])
         self._erase = jax.jit(own(programs.erase_pages), donate_argnums=0, out_shardings=state)
@@ -118,26 +129,40 @@ class Runner:
             self.state = self._erase(self.state, self.arguments.reused_draft_pages(seat))
 
     def prefill(self, pieces: Sequence[Piece], tables: np.ndarray) -> Call:
-        busiest = _busiest([piece.seat for piece in pieces])
+        seats = [piece.seat for piece in pieces]
+        busiest, extras = _busiest(seats), _extras(seats)
         width = next(w for w in self.sizes.chunk_widths if w >= busiest)
-        work = self.arguments.prefill(pieces, tables, width)
-        self.state, reply = self._prefill(self.weights, self.state, work, self.sizes.piece)
-        return _sent([piece.seat for piece in pieces if piece.samples], 0, reply)
+        work = self.arguments.prefill(pieces, tables, width, extras)
+        self.state, reply = self._prefill(self.weights, self.state, work, self.sizes.piece, extras)
+        rows = zip(self.arguments.rows(seats, width), pieces, strict=True)
+        scored = [(row, piece) for row, piece in rows if piece.scored[1]]
+        return _sent(Call([piece.seat for piece in pieces if piece.samples], 0, reply, scored))
 
     def decode(self, seats: Sequence[Seat], tables: np.ndarray, demand: int) -> Call:
         """Runs a call's rounds for the first `seats` that are still running when it starts."""
-        statics = self._decoding(_busiest(seats), demand)
+        shape = self._decoding(_busiest(seats), demand, _extras(seats))
         work = self.arguments.decode(seats, tables)
-        self.state, reply = self._decode(self.weights, self.state, work, *statics)
-        return _sent(seats, self.sizes.rounds, reply)
+        asked = [seat.request.params.draft_tokens for seat in seats]
+        length, timed = self.tuner.plan(shape.width, asked)
+        if timed:
+            jax.block_until_ready(self.state)
+        start, planned = time.perf_counter(), shape._replace(draft_tokens=length)
+        self.state, reply = self._decode(self.weights, self.state, work, planned)
+        if timed and (rounds := reply.read()[1].added.any(axis=1).sum()):
+            seconds = agreed(time.perf_counter() - start, self._everywhere)
+            self.tuner.note_time(shape.width, length, seconds / rounds)
+        return _sent(Call(seats, shape.rounds, reply, draft_tokens=length))
 
-    def warm_up(self, tables: np.ndarray, demands: Sequence[int]) -> None:
+    def warm_up(self, tables: np.ndarray, demands: Sequence[int], kinds: Iterable[Extras]) -> None:
         """Compiles the programs side by side, then runs each on padding alone."""
         sizes, work = self.sizes, self.arguments.decode([], tables)
-        statics = dict.fromkeys(self._decoding(0, demand) for demand in demands)
-        calls: list[Any] = [(self._decode, (work, *one)) for one in statics]
-        for width in sizes.chunk_widths:
-            calls.append((self._prefill, (self.arguments.prefill([], tables, width), sizes.piece)))
+        calls: list[Any] = []
+        for extras in kinds:
+            widths = dict.fromkeys(self._decoding(0, demand, extras) for demand in demands)
+            shapes = (one._replace(draft_tokens=n) for one in widths for n in self.tuner.lengths)
+            chunks = (self.arguments.prefill([], tables, w, extras) for w in sizes.chunk_widths)
+            calls += [(self._decode, (work, shape)) for shape in shapes]
+            calls += [(self._prefill, (chunk, sizes.piece, extras)) for chunk in chunks]
         with ThreadPoolExecutor() as threads:
             lowered = (program.lower(self.weights, self.state, *rest) for program, rest in calls)
             compiling = [threads.submit(one.compile) for one in lowered]
@@ -148,9 +173,10 @@ class Runner:
 
     def backends(self, tables: np.ndarray) -> list[str]:
         """The back end of each operation in a round, found by tracing one."""
-        work, width = self.arguments.decode([], tables), self.options.microbatches
+        work = self.arguments.decode([], tables)
+        shape = Decoding(self.options.microbatches, self.sizes.draft_tokens, rounds=1)
         with record_choices() as choices:
-            self._decode.eval_shape(self.weights, self.state, work, width, 1, False)
+            self._decode.eval_shape(self.weights, self.state, work, shape)
         return list(dict.fromkeys(f"{operation}: {choice}" for operation, choice in choices))
 
     def export(self, seat: Seat, tables: np.ndarray) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -169,15 +195,15 @@ class Runner:
         digest = naming(target, drafter)
         return f"{target.config.family}/{target.dtype}/taps{list(drafter.taps)}/{digest}"
 
-    def _decoding(self, busiest: int, demand: int) -> tuple[int, int, bool]:
-        """Its static arguments, for `busiest` rows now and for `demand` requests at the peak."""
-        sizes, parts = self.sizes, self.options.microbatches
+    def _decoding(self, busiest: int, demand: int, extras: Extras) -> Decoding:
+        """The program for `busiest` rows now and for `demand` requests at the peak."""
+        sizes, parts, widths = self.sizes, self.options.microbatches, self._widths[extras]
         peak = min(max(busiest, -(-demand // sizes.shards)), sizes.rows)
         # Some padding is cheaper than compiling, and a batch's last requests compile nothing.
-        if not any(peak <= width <= _PADDING * peak for width in self._widths):
-            self._widths.add(-(-min(1 << (peak - 1).bit_length(), sizes.rows) // parts) * parts)
-        width = min(width for width in self._widths if width >= min(busiest or peak, sizes.rows))
-        return width, sizes.rounds, self.options.draft_logits
+        if not any(peak <= width <= _PADDING * peak for width in widths):
+            widths.add(-(-min(1 << (peak - 1).bit_length(), sizes.rows) // parts) * parts)
+        width = min(width for width in widths if width >= min(busiest or peak, sizes.rows))
+        return Decoding(width, sizes.draft_tokens, sizes.rounds, self.options.draft_logits, extras)
 
     def _placed(self, target: Target, drafter: Drafter) -> programs.Weights:
         if self.layout.mesh is None:
@@ -231,7 +257,11 @@ def _busiest(seats: Sequence[Seat]) -> int:
     return int(np.bincount([seat.shard for seat in seats], minlength=1).max())
 
 
-def _sent(seats: Sequence[Seat], rounds: int, reply: programs.Reply) -> Call:
-    if seats:
-        jax.copy_to_host_async(reply)
-    return Call(seats, rounds, reply)
+def _extras(seats: Sequence[Seat]) -> Extras:
+    return max((seat.request.extras for seat in seats), default=Extras.NONE)
+
+
+def _sent(call: Call) -> Call:
+    if call.seats or call.scored:
+        jax.copy_to_host_async(call.reply)
+    return call

@@ -1,6 +1,7 @@
 """Which requests are on the device, and in which slots and pages. No device work happens here."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -45,6 +46,13 @@ class Piece(NamedTuple):
     def samples(self) -> bool:
         """A request that resumes has its next token already."""
         return self.ends and not self.seat.request.output
+
+    @property
+    def scored(self) -> tuple[int, Sequence[int]]:
+        """The tokens whose log-probabilities are wanted of its rows, after the first such row."""
+        start, ids = self.seat.request.unscored
+        first = max(start - self.start, 0)
+        return first, ids[max(self.start - start, 0) : max(self.start + self.size - start, 0)]
 
 
 class Scheduler:
@@ -161,8 +169,7 @@ class Scheduler:
     def _admit(self, request: Request, room: list[int]) -> Seat | None:
         """Seats a request in the shard that holds most of its prefix, or else is emptiest."""
         sizes, needed = self.sizes, self._pages_needed(request, 0)
-        # The last token is always recomputed: its state is not cached, and the drafter needs it.
-        reusable = (request.length - 1) // sizes.page_tokens * sizes.pools[0].reused
+        reusable = request.reusable // sizes.page_tokens * sizes.pools[0].reused
         offers = []
         for shard, pools in enumerate(self.pools):
             if not (room[shard] and self._free[shard]):

@@ -2,23 +2,26 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from specdec.errors import SpecdecError, whole_number
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 256, 1 << 16
-_HUGE = 1e20
-"""Times any count or logit, it is still finite in float32."""
+MAX_BIASES, MAX_TOP_LOGPROBS = 300, 20
+_HUGE, _HUGE_BIAS = 1e20, 1e12
+"""The first, times any count, logit or bias, is still finite in float32."""
+
+type Biases = Mapping[int, float] | Sequence[tuple[int, float]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How one request is sampled, and when it ends. All of it is exact under speculation.
 
-    Penalties apply first, then temperature, top-k and top-p.
+    The bias applies first, then the penalties, the temperature, top-k, top-p and min-p.
 
     Attributes:
         max_new_tokens: The cap on the output, which also ends at the model's context limit.
@@ -26,14 +29,21 @@ class SamplingParams:
         temperature: 0 is greedy.
         top_k: Keeps the k likeliest tokens and their ties. None, 0 and -1 keep all.
         top_p: Keeps the fewest likeliest tokens whose probability reaches this.
+        min_p: Keeps the tokens that are at least this share as likely as the likeliest.
         repetition_penalty: Divides the positive logits, and multiplies the negative ones, of
             tokens in the prompt or the output.
         frequency_penalty: Is subtracted from a token's logit for each time it was output.
+        presence_penalty: Is subtracted from a token's logit once it has been output.
+        logit_bias: From at most 300 ids to what is added to their logits. It is kept as pairs.
         seed: With the prompt, decides every random draw. None takes one from the engine.
         stop: Strings that end the output. They are left out of its text. At most 256, of 65,536
             characters each.
         stop_token_ids: Ids that end the output, besides the model's EOS ids.
         ignore_eos: The model's EOS ids do not end the output.
+        draft_tokens: Verifies at most this many drafts deep, of those that a round makes.
+        top_logprobs: Reports this many of the likeliest tokens at each place, up to 20.
+        sampled_logprobs: Reports each token's log-probability after all these settings too.
+        prompt_logprobs: Reports those of the prompt's tokens, so none of it comes from the cache.
 
     >>> SamplingParams(temperature=0.7, stop="\\n").stop
     ('\\n',)
@@ -44,12 +54,19 @@ class SamplingParams:
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float = 1.0
+    min_p: float = 0.0
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Biases = ()
     seed: int | None = None
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    draft_tokens: int | None = None
+    top_logprobs: int = 0
+    sampled_logprobs: bool = False
+    prompt_logprobs: bool = False
 
     def __post_init__(self) -> None:
         whole, number = Integral, Real
@@ -64,6 +81,7 @@ class SamplingParams:
             ("temperature", number, lambda x: 0 <= x <= _HUGE, f"from 0 to {_HUGE:g}"),
             ("top_k", whole | None, lambda x: x is None or x >= -1, "a whole number, at least -1"),
             ("top_p", number, lambda x: 0 < x <= 1, "above 0 and at most 1"),
+            ("min_p", number, lambda x: 0 <= x <= 1, "from 0 to 1"),
             (
                 "repetition_penalty",
                 number,
@@ -71,6 +89,7 @@ class SamplingParams:
                 f"from {1 / _HUGE:g} to {_HUGE:g}",
             ),
             ("frequency_penalty", number, lambda x: abs(x) <= _HUGE, f"within ±{_HUGE:g}"),
+            ("presence_penalty", number, lambda x: abs(x) <= _HUGE, f"within ±{_HUGE:g}"),
             ("seed", whole | None, lambda x: True, "a whole number"),
             (
                 "stop",
@@ -79,6 +98,15 @@ class SamplingParams:
                 "non-empty text",
             ),
             ("stop_token_ids", Sequence, lambda x: all(isinstance(i, whole) for i in x), "ids"),
+            ("draft_tokens", whole | None, lambda x: (x or 0) >= 0, "a whole number, at least 0"),
+            (
+                "top_logprobs",
+                whole,
+                lambda x: 0 <= x <= MAX_TOP_LOGPROBS,
+                f"from 0 to {MAX_TOP_LOGPROBS}",
+            ),
+            ("sampled_logprobs", bool, lambda x: True, "True or False"),
+            ("prompt_logprobs", bool, lambda x: True, "True or False"),
         ]
         for name, value in vars(self).items():
             if hasattr(value, "tolist"):  # NumPy's and JAX's
@@ -94,6 +122,28 @@ class SamplingParams:
             whole_number("a stop string's length", len(stop), most=MAX_STOP_CHARACTERS)
         object.__setattr__(self, "stop", tuple(self.stop))
         object.__setattr__(self, "stop_token_ids", tuple(map(int, self.stop_token_ids)))
+        object.__setattr__(self, "logit_bias", _as_pairs(self.logit_bias))
+
+    @property
+    def wants_details(self) -> bool:
+        """Whether it asks for log-probabilities beyond those that every request gets."""
+        return bool(self.top_logprobs or self.sampled_logprobs or self.prompt_logprobs)
+
+
+def _as_pairs(given: Any) -> tuple[tuple[int, float], ...]:
+    """Biases in a form that can be hashed, and that JSON gives back."""
+    try:
+        biases = dict(() if given is None else given)
+    except (TypeError, ValueError):
+        raise SpecdecError(f"logit_bias must map ids to numbers, got {given!r:.80}") from None
+    whole_number("the number of ids in logit_bias", len(biases), 0, MAX_BIASES)
+    for token, bias in biases.items():
+        if not (isinstance(token, Integral) and isinstance(bias, Real) and abs(bias) <= _HUGE_BIAS):
+            raise SpecdecError(
+                f"logit_bias must map ids to numbers within ±{_HUGE_BIAS:g}, "
+                f"got {token!r:.40}: {bias!r:.40}"
+            )
+    return tuple(sorted((int(token), float(bias)) for token, bias in biases.items()))
 
 
 class SamplingKeywords(TypedDict, total=False):
@@ -104,12 +154,19 @@ class SamplingKeywords(TypedDict, total=False):
     temperature: float
     top_k: int | None
     top_p: float
+    min_p: float
     repetition_penalty: float
     frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Biases
     seed: int | None
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
     ignore_eos: bool
+    draft_tokens: int | None
+    top_logprobs: int
+    sampled_logprobs: bool
+    prompt_logprobs: bool
 
 
 def independent(prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[SamplingParams]:

@@ -83,7 +83,7 @@ def sample_draft(
 
 
 def warp(logits: Logits, settings: Settings, *, exact: bool = True) -> Logits:
-    """Applies temperature, top-k and top-p. A row then peaks at 0, unless its request is greedy."""
+    """Applies the temperature and the cut-offs. A row then peaks at 0, unless it is greedy."""
     rule, uncut = cutoffs.Rule.of(settings), jnp.full_like(logits[..., :1], -jnp.inf, jnp.float32)
     peak, cut = jax.lax.cond(
         rule.cuts,
@@ -91,7 +91,8 @@ def warp(logits: Logits, settings: Settings, *, exact: bool = True) -> Logits:
         lambda: (logits.max(axis=-1, keepdims=True), uncut),
     )
     # Subtracting the peak first keeps a tiny temperature from overflowing.
-    warped = jnp.where(logits < cut, -jnp.inf, (logits - peak) / rule.temperature)
+    scaled, least = (logits - peak) / rule.temperature, jnp.log(settings.min_p)[:, None, None]
+    warped = jnp.where((logits < cut) | (scaled < least), -jnp.inf, scaled)
     return jnp.where(settings.samples[:, None, None], warped, logits)
 
 
@@ -103,7 +104,7 @@ def penalize(
     drafts: Int[Array, "batch drafts"],
     follows: Array,
 ) -> Logits:
-    """Applies the penalties and the minimum length to the rows of one verification.
+    """Applies the bias, the penalties and the minimum length to the rows of one verification.
 
     A row's past is `tokens` up to the anchor at `lengths`, and then the `drafts` that `follows`
     (`[batch, rows, drafts]`) marks for it. Counts are taken afresh, so no round can skew them.
@@ -111,9 +112,12 @@ def penalize(
     vocab = jnp.arange(logits.shape[-1])
     repetition = settings.repetition_penalty[:, None, None]
     frequency = settings.frequency_penalty[:, None, None]
+    presence = settings.presence_penalty[:, None, None]
 
     def count(ids: Array, counted: Array) -> Array:
         return jnp.zeros(len(vocab)).at[ids].add(counted.astype(jnp.float32), mode="drop")
+
+    logits += jax.vmap(count)(settings.biased_ids, settings.biases)[:, None]
 
     positions = jnp.arange(tokens.shape[1])
     known = positions <= lengths[:, None]
@@ -124,13 +128,15 @@ def penalize(
     logits = jnp.where(
         seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits
     )
+    logits -= frequency * output + presence * (output > 0)
 
     early = (lengths[:, None] + 1 + follows.sum(axis=-1)) < settings.min_length[:, None]
     stops = (vocab == settings.stop_ids[..., None]).any(axis=1)
-    return jnp.where(early[..., None] & stops[:, None], -jnp.inf, logits - frequency * output)
+    return jnp.where(early[..., None] & stops[:, None], -jnp.inf, logits)
 
 
 def is_penalized(settings: Settings, lengths: Int[Array, "batch"]) -> Array:
     """Whether `penalize` would change any request's logits."""
     penalties = (settings.repetition_penalty != 1) | (settings.frequency_penalty != 0)
+    penalties |= (settings.presence_penalty != 0) | (settings.biased_ids[:, 0] >= 0)
     return (penalties | (lengths + 1 < settings.min_length)).any()

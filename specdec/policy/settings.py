@@ -11,24 +11,31 @@ from jaxtyping import Array, Bool, Float, Int, Key, UInt
 
 from specdec.errors import SpecdecError
 from specdec.families.target import TargetConfig
-from specdec.policy.params import SamplingParams
+from specdec.policy.params import MAX_BIASES, SamplingParams
 
 MAX_STOP_IDS = 16
+_NO_LIMIT = 1 << 30
 
 
 class Settings(struct.PyTreeNode):
-    """One row a request. Lengths count the prompt; `stop_ids` is padded with -1."""
+    """One row a request. Lengths count the prompt; ids are padded with -1, and biases with 0."""
 
     temperature: Float[Array, "batch"]
     top_k: Int[Array, "batch"]
     top_p: Float[Array, "batch"]
+    min_p: Float[Array, "batch"]
     repetition_penalty: Float[Array, "batch"]
     frequency_penalty: Float[Array, "batch"]
+    presence_penalty: Float[Array, "batch"]
+    biased_ids: Int[Array, "batch biases"]
+    biases: Float[Array, "batch biases"]
     key: UInt[Array, "batch 2"]
     prompt_length: Int[Array, "batch"]
     min_length: Int[Array, "batch"]
     max_length: Int[Array, "batch"]
     stop_ids: Int[Array, "batch stops"]
+    draft_tokens: Int[Array, "batch"]
+    top_logprobs: Int[Array, "batch"]
     greedy_only: bool = struct.field(pytree_node=False, default=False)
     """Promises that no row samples or is penalised, so that neither is compiled."""
 
@@ -56,6 +63,8 @@ class Settings(struct.PyTreeNode):
     ) -> Self:
         """One request's settings on the host, with no batch axis. `prompt` has checked ids."""
         checked_ids("stop_token_ids", params.stop_token_ids, model.vocab_size)
+        biases = dict(params.logit_bias)
+        checked_ids("logit_bias", list(biases), model.vocab_size)
         if not len(prompt):
             raise SpecdecError("the prompt is empty")
         if len(prompt) >= max_length:
@@ -63,33 +72,48 @@ class Settings(struct.PyTreeNode):
                 f"the prompt is too long: its {len(prompt)} tokens leave no room for output "
                 f"within the context limit of {max_length}"
             )
-        changes = params.temperature, params.frequency_penalty, params.min_new_tokens
-        if greedy_only and (any(changes) or params.repetition_penalty != 1):
-            raise SpecdecError("greedy_only rules out a temperature, a penalty or min_new_tokens")
+        penalties = params.repetition_penalty - 1, params.frequency_penalty, params.presence_penalty
+        if greedy_only and any([params.temperature, *penalties, biases, params.min_new_tokens]):
+            raise SpecdecError(
+                "greedy_only rules out a temperature, a penalty, a bias or min_new_tokens"
+            )
         stops = sorted({*params.stop_token_ids, *(() if params.ignore_eos else model.eos_ids)})
         if len(stops) > MAX_STOP_IDS:
             raise SpecdecError(f"at most {MAX_STOP_IDS} stop and EOS ids fit, got {len(stops)}")
 
         # With the prompt in the key, different prompts under one seed are still independent.
         identity = f"{params.seed or 0}:".encode() + np.asarray(prompt, "<i4").tobytes()
-        top_k = params.top_k or 0
+        top_k, room = params.top_k or 0, min(MAX_BIASES, model.vocab_size)
+        drafts = _NO_LIMIT if params.draft_tokens is None else params.draft_tokens
         fields: dict[str, Any] = {
             "temperature": np.float32(params.temperature),
             "top_k": np.int32(top_k if 0 < top_k < model.vocab_size else 0),
             "top_p": np.float32(params.top_p),
+            "min_p": np.float32(params.min_p),
             "repetition_penalty": np.float32(params.repetition_penalty),
             "frequency_penalty": np.float32(params.frequency_penalty),
+            "presence_penalty": np.float32(params.presence_penalty),
+            "biased_ids": _padded(list(biases), room, np.int32(-1)),
+            "biases": _padded(list(biases.values()), room, np.float32(0)),
             "key": np.frombuffer(hashlib.blake2b(identity, digest_size=8).digest(), "<u4"),
             "prompt_length": np.int32(len(prompt)),
             "min_length": np.int32(min(len(prompt) + params.min_new_tokens, max_length)),
             "max_length": np.int32(min(len(prompt) + params.max_new_tokens, max_length)),
-            "stop_ids": np.array(stops + [-1] * (MAX_STOP_IDS - len(stops)), np.int32),
+            "stop_ids": _padded(stops, MAX_STOP_IDS, np.int32(-1)),
+            "draft_tokens": np.int32(min(drafts, _NO_LIMIT)),
+            "top_logprobs": np.int32(params.top_logprobs),
         }
         return cls(**fields, greedy_only=greedy_only)
 
     @classmethod
     def stack(cls, rows: Sequence[Self]) -> Self:
         return jax.tree.map(lambda *column: np.array(column), *rows)
+
+
+def _padded(values: Sequence[float], size: int, padding: np.generic) -> np.ndarray:
+    row = np.full(size, padding)
+    row[: len(values)] = values
+    return row
 
 
 def checked_ids(what: str, ids: Sequence[int], vocab_size: int) -> list[int]:

@@ -78,7 +78,7 @@ class Trial:
         return jax.vmap(jax.vmap(jax.random.uniform))(self.keys)
 
     def warped(self, logits: Logits) -> Logits:
-        """After the penalties, the temperature and the cut-offs."""
+        """After the bias, the penalties, the temperature and the cut-offs."""
         settings, lengths, draft = self.settings, self.lengths, self.draft
         if settings.greedy_only:
             return logits

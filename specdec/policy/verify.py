@@ -15,6 +15,7 @@ from specdec.errors import SpecdecError
 from specdec.policy import standard
 from specdec.policy.base import Policy
 from specdec.policy.cutoffs import Logits
+from specdec.policy.logprobs import Details, details
 from specdec.policy.sampling import Purpose, sample
 from specdec.policy.trial import Trial
 
@@ -33,18 +34,23 @@ class Verdict(NamedTuple):
     path: Int[Array, "batch slots"]
     logprobs: Float[Array, "batch slots"]
     sound: Bool[Array, "batch slots"]
+    details: Details | None = None
 
 
 def limited(policy: Policy, trial: Trial) -> Trial:
-    """With only as many valid drafts as the policy has verified."""
+    """With only as many valid drafts as the request and the policy want verified."""
     draft = trial.draft
-    if not draft.tokens.size or (limit := policy.limit(trial)) is None:
+    if not draft.tokens.size:
         return trial
-    wanted = jnp.arange(draft.tokens.shape[1]) < jnp.reshape(limit, (-1, 1))
+    wanted = draft.depths[:, 1:] <= trial.settings.draft_tokens[:, None]
+    if (limit := policy.limit(trial)) is not None:
+        wanted &= jnp.arange(draft.tokens.shape[1]) < jnp.reshape(limit, (-1, 1))
     return replace(trial, draft=draft.replace(valid=draft.valid & wanted))
 
 
-def verify(policy: Policy, trial: Trial, logits: Logits, depth: int) -> Verdict:
+def verify(
+    policy: Policy, trial: Trial, logits: Logits, depth: int, detailed: bool = False
+) -> Verdict:
     """Judges up to `depth` drafts."""
     processed = policy.process(trial, logits)
     if depth and policy.has_own("accept"):
@@ -56,7 +62,8 @@ def verify(policy: Policy, trial: Trial, logits: Logits, depth: int) -> Verdict:
     logprobs = logits[batch, path, tokens] - along(jax.nn.logsumexp(logits, axis=-1))
     # A policy may leave no token, or allow one that the target does not.
     judged = logprobs if processed is logits else along(logits.max(-1) + processed.max(-1))
-    return Verdict(tokens, accepted, path, logprobs, jnp.isfinite(judged))
+    more = details(trial, logits, processed, tokens, path) if detailed else None
+    return Verdict(tokens, accepted, path, logprobs, jnp.isfinite(judged), more)
 
 
 def _by_own_rule(policy: Policy, trial: Trial, logits: Logits, depth: int) -> standard.Ruling:

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specdec.memory.paged import NOWHERE
 from specdec.policy.base import Policy
+from specdec.policy.logprobs import Details, Scores
 from specdec.policy.trial import Trial
 from specdec.policy.verify import Verdict
 from specdec.round.state import Requests, Status
@@ -24,6 +25,8 @@ class Info(NamedTuple):
         status: Each request's `Status` afterwards.
         draft_logits: `Draft.logits`.
         fell_back: Whose index seed was invalid, so that the indexer ran. None with no IndexShare.
+        details: More log-probabilities of `tokens`, if a request asks for them.
+        scores: From a prefill, those of `Chunk.scored`.
 
     >>> from specdec import NGram, init, step, testing
     >>> models = testing.tiny_target(), NGram()
@@ -41,6 +44,8 @@ class Info(NamedTuple):
     status: Int[Array, "*rounds batch"]
     draft_logits: Float[Array, "*rounds batch drafts columns"] | None
     fell_back: Bool[Array, "*rounds batch"] | None = None
+    details: Details | None = None
+    scores: Scores | None = None
 
 
 def commit(
@@ -74,4 +79,5 @@ def commit(
     )
     drafted = jnp.where(draft.valid, draft.tokens, UNVERIFIED - draft.broken)
     counts = added, jnp.minimum(verdict.accepted, added), drafted, status
-    return requests, Info(verdict.tokens, verdict.logprobs, *counts, draft.logits, draft.fell_back)
+    optional = draft.logits, draft.fell_back, verdict.details
+    return requests, Info(verdict.tokens, verdict.logprobs, *counts, *optional)

@@ -16,6 +16,7 @@ from specdec.memory.paged import NOWHERE
 from specdec.parallel.layout import Layout
 from specdec.parallel.prefill import SplitRows, row_order
 from specdec.policy.draft import Draft
+from specdec.policy.logprobs import scores
 from specdec.policy.verify import verify
 from specdec.round.commit import Info, commit
 from specdec.round.state import Requests, State, Status
@@ -33,6 +34,7 @@ class Chunk(NamedTuple):
         counts: Its tokens.
         ends: Whether it completes its request's prefill.
         samples: Whether a first token is then drawn. A resumed request has its next token already.
+        scored: For each row, the next token if its log-probability is wanted, or else -1.
     """
 
     slots: Int[Array, "pieces"]
@@ -40,6 +42,7 @@ class Chunk(NamedTuple):
     counts: Int[Array, "pieces"]
     ends: Bool[Array, "pieces"]
     samples: Bool[Array, "pieces"]
+    scored: Int[Array, "pieces width"] | None = None
 
 
 def prefill(
@@ -60,10 +63,11 @@ def prefill(
     running = jnp.full(pieces, Status.RUNNING, jnp.int32)
     part = part.replace(requests=part.requests.replace(lengths=chunk.starts + last, status=running))
     trial = part.trial(Draft.empty(pieces))
-    verdict = verify(
-        part.policy, trial, target.logits(out.hidden[jnp.arange(pieces), last, None]), 0
-    )
+    logits = target.logits(out.hidden[jnp.arange(pieces), last, None])
+    verdict = verify(part.policy, trial, logits, 0, state.detailed)
     requests, info = commit(part.policy, part.requests, trial, verdict, chunk.samples)
+    if chunk.scored is not None:
+        info = info._replace(scores=scores(target, out.hidden, chunk.scored))
 
     view = part.draft_cache.view(chunk.starts, chunk.counts, offsets)
     rows = Committed(view, tokens, window(requests, 1), out.features, last)

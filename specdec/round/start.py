@@ -60,6 +60,8 @@ def init(
             f"init needs a positive multiple of {shards * microbatches} prompts (dp × microbatches)"
             f" and as many params, got {batch} and {len(params)}"
         )
+    if any(one.prompt_logprobs for one in params):
+        raise SpecdecError("prompt_logprobs needs an Engine")
     config, depth = target.config, resolve_draft_tokens(drafter, draft_tokens)
     pairs = zip(prompts, params, strict=True)
     rows = [Settings.of(*pair, config, config.max_length, greedy_only) for pair in pairs]
@@ -82,6 +84,7 @@ def init(
     state = State(
         Requests.fresh(target, drafter, *known), cache, draft_cache, policy, depth, microbatches
     )
+    state = state.replace(detailed=any(one.wants_details for one in params))
     return _prefilled(target, drafter, state, np.asarray(settings.prompt_length))
 
 

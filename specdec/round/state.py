@@ -84,6 +84,7 @@ class State(struct.PyTreeNode):
     Attributes:
         draft_tokens: How many tokens ahead a round drafts.
         microbatches: The equal parts in which a round runs its batch.
+        detailed: Whether rounds report top log-probabilities, and those as sampled.
 
     >>> from specdec import Plain, init, testing
     >>> state = init(testing.tiny_target(), Plain(), [[1, 2, 3]], greedy_only=True)
@@ -97,6 +98,7 @@ class State(struct.PyTreeNode):
     policy: Policy
     draft_tokens: int = struct.field(pytree_node=False)
     microbatches: int = struct.field(pytree_node=False, default=1)
+    detailed: bool = struct.field(pytree_node=False, default=False)
 
     def specs(self, axis: str | tuple[str, ...]) -> Self:
         """Its partition specs for `jax.shard_map`, with the requests split over a mesh's `axis`."""

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from specdec.drafters.base import Committed, Context, Drafter
+from specdec.drafters.base import Committed, Drafter
 from specdec.families.target import Target
 from specdec.memory.kv_cache import KVCache
 from specdec.memory.view import View
@@ -12,6 +12,7 @@ from specdec.parallel.varying import varying
 from specdec.policy.draft import Draft
 from specdec.policy.verify import limited, verify
 from specdec.round.commit import Info, commit
+from specdec.round.propose import propose
 from specdec.round.state import Requests, State
 
 
@@ -32,15 +33,15 @@ def step(target: Target, drafter: Drafter, state: State) -> tuple[State, Info]:
     (cache, draft_cache), lengths = state.caches, requests.lengths
 
     # Draft.
-    context = _context(state, draft_cache)
-    draft, guessed = drafter.propose(target, draft_cache.layers, requests.carry, context)
-    trial = limited(policy, state.trial(draft.checked(target.config.vocab_size, depth)))
+    draft, draft_layers = propose(target, drafter, state)
+    trial = limited(policy, state.trial(draft))
     draft = trial.draft
 
     # Verify: the anchor and the drafts, in one pass of the target.
-    rows = jnp.concatenate([context.anchor[:, None], draft.tokens], axis=1)
+    anchor = requests.tokens[jnp.arange(len(lengths)), lengths]
+    rows = jnp.concatenate([anchor[:, None], draft.tokens], axis=1)
     out, staged = target(rows, _staging(cache, requests, draft), cache.layers, drafter.taps)
-    verdict = verify(policy, trial, target.logits(out.hidden), depth)
+    verdict = verify(policy, trial, target.logits(out.hidden), depth, state.detailed)
 
     # Commit: the tokens that were kept, and what the target staged for them.
     requests, info = commit(policy, requests, trial, verdict, requests.live)
@@ -54,7 +55,7 @@ def step(target: Target, drafter: Drafter, state: State) -> tuple[State, Info]:
         features=tuple(draft.along(verdict.path, x) for x in out.features),
         last=jnp.maximum(info.added - 1, 0),
     )
-    carry, extended = drafter.extend(target, draft_cache.discard(guessed), kept)
+    carry, extended = drafter.extend(target, draft_layers, kept)
     return state.after(requests.replace(carry=carry), cache.layers, extended).placed(), info
 
 
@@ -92,21 +93,6 @@ def decode(
     done, state, log = jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state, log))
     ran = jnp.arange(rounds)[:, None] < done
     return state, log._replace(status=jnp.where(ran, log.status, state.requests.status))
-
-
-def _context(state: State, cache: KVCache) -> Context:
-    lengths, live = state.requests.lengths, state.requests.live
-
-    def view(offset: int | Array, rows: int, causal: bool = True) -> View:
-        starts = lengths + offset
-        ends = None if causal else starts + rows
-        return cache.view(starts, live * rows, jnp.arange(rows), ends, shared_below=lengths)
-
-    def tree_view(ancestry: Array, rows: int) -> View:
-        return cache.tree(lengths, live, ancestry, rows)
-
-    known = state.requests.tokens, lengths, state.draft_tokens, state.settings
-    return Context(*known, view, tree_view, live)
 
 
 def _staging(cache: KVCache, requests: Requests, draft: Draft) -> View:

@@ -30,9 +30,11 @@ def answer(prompt, count):
 
 class NumpyRunner:
     identity = first_identity = "hashes"
+    version = 0
 
     def __init__(self, real):
         self.sizes, self.options, self.slots = real.sizes, real.options, {}
+        self.tuner = real.tuner
         pages = [
             (self.sizes.shards, pool.pages, self.sizes.page_tokens) for pool in self.sizes.pools
         ]

@@ -21,6 +21,7 @@ from specdec import (
     save_drafter,
 )
 from specdec.engine import sizes
+from specdec.engine.programs import Decoding
 from specdec.testing import checks, tiny_drafter, tiny_target
 from tests.helpers import (
     ATOL,
@@ -193,7 +194,7 @@ def test_the_pools_are_updated_in_place(name):
     engine = engine_for(*pair(name), cache_pages=20_011, greedy_only=False)
     runner = engine._runner
     work = runner.arguments.decode([], engine._loop.scheduler.tables)
-    program = runner._decode.lower(runner.weights, runner.state, work, 4, 2, False).compile()
+    program = runner._decode.lower(runner.weights, runner.state, work, Decoding(4, 3, 2)).compile()
     smallest = min(x.nbytes for x in jax.tree.leaves(runner.state.cache.layers))
     assert program.memory_analysis().temp_size_in_bytes < smallest / 4
     assert not re.search(r"\[20011,\S* copy\(", program.as_text())
@@ -213,7 +214,9 @@ def test_a_rounds_work_does_not_grow_with_the_pool():
             engine.step()
             assert addresses(runner.state) == before
         sent = runner.arguments.decode([], engine._loop.scheduler.tables)
-        program = runner._decode.lower(runner.weights, runner.state, sent, 1, 2, False).compile()
+        program = runner._decode.lower(
+            runner.weights, runner.state, sent, Decoding(1, 3, 2)
+        ).compile()
         return program.cost_analysis()["flops"], program.memory_analysis().temp_size_in_bytes
 
     assert work(50_000) == work(50)
@@ -265,6 +268,17 @@ def test_allocated_bytes_fill_the_budget_and_stay_within_it(layout, mesh):
         ([PROMPT], {"repetition_penalty": 2}, "greedy_only"),
         ([PROMPT], {"frequency_penalty": 1e39}, "frequency_penalty must be within"),
         ([PROMPT], {"repetition_penalty": 1e-46}, "repetition_penalty must be from"),
+        ([PROMPT], {"presence_penalty": 1}, "greedy_only"),
+        ([PROMPT], {"logit_bias": {1: 1}}, "greedy_only"),
+        ([PROMPT], {"logit_bias": {67: 1}}, "logit_bias has token id 67"),
+        ([PROMPT], {"logit_bias": {"1": 1}}, "logit_bias must map"),
+        ([PROMPT], {"logit_bias": {1: float("nan")}}, "logit_bias must map"),
+        ([PROMPT], {"logit_bias": [1, 2]}, "logit_bias must map"),
+        ([PROMPT], {"logit_bias": dict.fromkeys(range(301), 1)}, "at most 300"),
+        ([PROMPT], {"min_p": 1.5}, "min_p"),
+        ([PROMPT], {"top_logprobs": 21}, "top_logprobs"),
+        ([PROMPT], {"draft_tokens": 4}, "draft_tokens can be at most 3"),
+        ([PROMPT], {"n": 0}, "n must be"),
         ([PROMPT], {"top_p": 0}, "top_p"),
         ([PROMPT], {"top_k": -2}, "top_k"),
         ([PROMPT], {"max_new_tokens": 0}, "max_new_tokens"),

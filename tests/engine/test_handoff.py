@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specdec import Handoff, SpecdecError
+from specdec import Handoff, SamplingParams, SpecdecError
 from specdec.drafters.mtp import without_index_share
 from specdec.engine import handoff as format_
 from tests.helpers import assert_no_page_is_held, assert_same, engine_for, greedy, pair, prompts_of
@@ -83,7 +83,7 @@ def test_damaged_bytes_are_refused_with_the_reason(engine, monkeypatch):
     flipped = data[:-900] + bytes([data[-900] ^ 1]) + data[-899:]
     with monkeypatch.context() as patch:
         patch.setattr(format_, "FORMAT_VERSION", 99)
-        newer = handoff.to_bytes()
+        newer = dataclasses.replace(handoff, params=SamplingParams(min_p=0.5)).to_bytes()
     for damaged, cause in [
         (b"", "truncated"),
         (data[:-1], "truncated"),

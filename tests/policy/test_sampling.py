@@ -52,7 +52,7 @@ def assert_frequencies(tokens, p):
     assert stats.chisquare(counts[p > 0], p[p > 0] / p.sum() * counts.sum()).pvalue > 1e-3
 
 
-def processed(p, temperature=1, top_k=None, top_p=1):
+def processed(p, temperature=1, top_k=None, top_p=1, min_p=0):
     """The definition of the settings, by sorting."""
     p = np.asarray(p, np.float64) ** (1 / temperature)
     if top_k:
@@ -61,6 +61,7 @@ def processed(p, temperature=1, top_k=None, top_p=1):
         order = np.argsort(-p)
         needed = np.searchsorted(np.cumsum(p[order]) / p.sum(), top_p - 1e-9)
         p = np.where(p >= p[order[needed]], p, 0)
+    p = np.where(p >= min_p * p.max(), p, 0)
     return p / p.sum()
 
 
@@ -73,7 +74,14 @@ def test_a_greedy_draft_is_not_checked_against_its_softmax():
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(
-    "params", [{"top_k": 2}, {"top_p": 0.7}, {"temperature": 0.5}, {"top_k": 2, "top_p": 0.7}]
+    "params",
+    [
+        {"top_k": 2},
+        {"top_p": 0.7},
+        {"temperature": 0.5},
+        {"top_k": 2, "top_p": 0.7},
+        {"min_p": 0.3},
+    ],
 )
 def test_drafts_are_checked_against_what_they_were_drawn_from(params, dtype):
     p, q = (jnp.log(jnp.array(x, dtype)) for x in ([0.2, 0.6, 0.1, 0.1], [0.3, 0.3, 0.2, 0.2]))
