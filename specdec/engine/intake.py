@@ -154,6 +154,9 @@ class Intake:
             found = handoff.entries.get(name)
             if found is None or found.shape[1] != width:
                 raise SpecdecError(f"the hand-off lacks this engine's entry {name}, {width} wide")
+            # Its pages would enter the prefix cache, and coarsen other requests' results too.
+            if found.dtype.itemsize == 1 and not runner.layout.cache_dtype:
+                raise SpecdecError("the hand-off has an FP8 cache, so it needs cache_dtype='fp8'")
 
     def _request(
         self,

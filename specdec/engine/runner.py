@@ -27,8 +27,10 @@ from specdec.engine.tuner import Tuner, agreed
 from specdec.errors import SpecdecError
 from specdec.families.fingerprint import fingerprint
 from specdec.families.target import Target
+from specdec.layers.quantization import held_like
 from specdec.memory.kind import Retention
 from specdec.memory.kv_cache import KVCache
+from specdec.parallel.matrices import is_quantized
 from specdec.parallel.weights import shard_weights
 from specdec.policy.params import SamplingParams
 from specdec.policy.settings import Settings
@@ -84,13 +86,15 @@ class Runner:
     def conformed(self, target: Target, drafter: Drafter) -> programs.Weights:
         """New weights in the types of the present ones, if they can take their place."""
         for new, old in zip((target, drafter), self.given.models, strict=True):
-            if _outline(new) != _outline(old):
+            if _outline(new, is_quantized) != _outline(old, is_quantized):
                 raise SpecdecError(
                     f"new weights must come in a {type(old).__name__} with the same configuration "
                     f"as the engine's, and this {type(new).__name__} differs"
                 )
-        pairs = zip(jax.tree.leaves((target, drafter)), self.given.leaves, strict=True)
-        return self.given.replace(leaves=[new.astype(old.dtype) for new, old in pairs])
+        models = jax.tree.map(held_like, (target, drafter), self.given.models, is_leaf=is_quantized)
+        if _outline(weights := self._placed(*models)) != _outline(self.given):
+            raise SpecdecError("new quantised weights must be in the format of the engine's")
+        return weights
 
     def hold(self, weights: programs.Weights) -> None:
         given = self._placed(*weights.models)
@@ -237,8 +241,8 @@ def copied[T](tree: T) -> T:
     return jax.tree.unflatten(structure, jax.device_put(leaves, places, may_alias=False))
 
 
-def _outline(tree: Any) -> Hashable:
-    leaves, structure = jax.tree.flatten(tree)
+def _outline(tree: Any, is_leaf: Callable | None = None) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree, is_leaf)
     return structure, tuple(map(np.shape, leaves))
 
 

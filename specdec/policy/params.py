@@ -138,7 +138,8 @@ def _as_pairs(given: Any) -> tuple[tuple[int, float], ...]:
         raise SpecdecError(f"logit_bias must map ids to numbers, got {given!r:.80}") from None
     whole_number("the number of ids in logit_bias", len(biases), 0, MAX_BIASES)
     for token, bias in biases.items():
-        if not (isinstance(token, Integral) and isinstance(bias, Real) and abs(bias) <= _HUGE_BIAS):
+        usable = isinstance(token, Integral) and isinstance(bias, Real)
+        if not (usable and abs(bias) <= _HUGE_BIAS):
             raise SpecdecError(
                 f"logit_bias must map ids to numbers within ±{_HUGE_BIAS:g}, "
                 f"got {token!r:.40}: {bias!r:.40}"

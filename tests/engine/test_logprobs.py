@@ -1,17 +1,16 @@
 """Samples, scores and log-probabilities equal those of a cache-free pass, however rounds fall."""
 
 import functools
-import itertools
 import json
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from scipy import special, stats
+from scipy import special
 
-from specdec import Engine, Handoff, SamplingParams, SpecdecError, Tree
-from specdec.testing.policies import Markov, _Guessing
+from specdec import Handoff, ModelDrafter, SamplingParams, SpecdecError, Tree
 from specdec.testing.reference import reference_logits
+from tests.engine.laws import TOKENS, assert_joint_law, markov_engine
 from tests.helpers import (
     ATOL,
     accepted_counts,
@@ -27,7 +26,7 @@ PROMPTS = prompts_of(3, 37, 13)
 EVERYTHING = {
     "max_new_tokens": 20,
     "seed": 1,
-    "temperature": 1.3,
+    "temperature": 0.7,
     "min_p": 0.05,
     "presence_penalty": 0.7,
     "frequency_penalty": 0.2,
@@ -40,7 +39,9 @@ EVERYTHING = {
 
 @functools.cache
 def models(name):
-    return pair(name)
+    """The target drafts its own tree, or no draft would be kept."""
+    target, drafter = pair("eagle3")
+    return target, Tree(ModelDrafter(target), width=3, nodes=6) if name == "tree" else drafter
 
 
 @functools.cache
@@ -180,23 +181,7 @@ def test_a_request_verifies_no_more_drafts_than_it_asks_for():
 @pytest.mark.slow
 @pytest.mark.parametrize("tree", [False, True])
 def test_the_joint_law_holds_under_a_bias_a_presence_penalty_and_min_p(tree):
-    table, guesses = np.random.default_rng(0).normal(0, 0.7, (2, 3, 3))
-    drafter = _Guessing(Markov(guesses))
-    engine = Engine(Markov(table), Tree(drafter, 2, 5) if tree else drafter, batch_size=256)
+    engine, table = markov_engine(3, tree)
     settings = {"logit_bias": {2: 0.8}, "presence_penalty": 0.9, "min_p": 0.3}
-    params = SamplingParams(max_new_tokens=5, temperature=1.1, seed=0, **settings)
-    results = engine.generate([[0]], params, n=6000, progress=False)
-    assert accepted_counts(results) == {0, 1, 2, 3}
-
-    def chance(text):
-        rows = enumerate(itertools.pairwise([0, *text]))
-        return np.exp(sum(as_sampled(table[a], text[:i], params)[b] for i, (a, b) in rows))
-
-    texts = np.array(list(itertools.product(range(3), repeat=5)))
-    expected = len(results) * np.array([chance(text) for text in texts])
-    codes = np.ravel_multi_index(np.transpose([result.token_ids for result in results]), (3,) * 5)
-    found, common = np.bincount(codes, minlength=len(texts)), expected > 5
-    assert (expected == 0).any()
-    assert not found[expected == 0].any()
-    found, expected = ([*x[common], x[~common].sum()] for x in (found, expected))
-    assert stats.chisquare(found, expected).pvalue > 1e-3
+    params = SamplingParams(max_new_tokens=TOKENS, temperature=1.1, seed=0, **settings)
+    assert_joint_law(engine, params, lambda text: as_sampled(table[[0, *text][-1]], text, params))
