@@ -16,7 +16,7 @@ from specdec.drafters.ngram import NGram
 from specdec.drafters.stepwise import Stepwise
 from specdec.drafters.tree import Tree
 from specdec.drafters.wrapper import Wrapper
-from specdec.engine import Engine, Event, Events, Handoff, Job, Result
+from specdec.engine import Engine, Event, Events, Handoff, Job, Result, Score
 from specdec.errors import CheckpointError, SpecdecError
 from specdec.families.target import Target, TargetConfig
 from specdec.layers.quantization import dequantized, quantized
@@ -58,6 +58,7 @@ __all__ = [
     "Recurrent",
     "Result",
     "SamplingParams",
+    "Score",
     "SpecdecError",
     "State",
     "Status",

@@ -38,7 +38,7 @@ class Options:
     """The keyword arguments of `Engine`. docs/engine.md describes each."""
 
     policy: Policy | None = None
-    draft_tokens: int | None = None
+    draft_tokens: int | Literal["auto"] | None = None
     batch_size: int = 8
     max_length: int | None = None
     seed: int = 0
@@ -69,7 +69,10 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, most in MOST.items():
-            if (value := getattr(self, name)) is not None or getattr(Options, name) is not None:
+            value = getattr(self, name)
+            if name == "draft_tokens" and isinstance(value, str) and value == "auto":
+                continue
+            if value is not None or getattr(Options, name) is not None:
                 least = 0 if name == "draft_tokens" else 1
                 object.__setattr__(self, name, whole_number(name, value, least, most))
         object.__setattr__(self, "seed", whole_number("seed", self.seed, least=None))
@@ -116,7 +119,7 @@ class OptionKeywords(TypedDict, total=False):
     """`Options`, for editors."""
 
     policy: Policy | None
-    draft_tokens: int | None
+    draft_tokens: int | Literal["auto"] | None
     batch_size: int
     max_length: int | None
     seed: int

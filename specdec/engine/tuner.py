@@ -5,7 +5,7 @@ It never depends on a draft that is yet to be judged, or that was not, and so sa
 """
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
 import jax
@@ -44,19 +44,21 @@ class Plan(NamedTuple):
 class Tuner:
     """Climbs from the usual length to the best, and goes on trying its rivals now and then.
 
-    A length is compiled and timed only once it is a rival of the best, for each width of batch.
+    A length is compiled and timed only once it is a rival of the best, for each kind of call.
     """
 
     def __init__(self, drafter: Drafter, wanted: int | Literal["auto"] | None):
         self.lengths = draft_lengths(drafter, wanted)
         self._usual = resolve_draft_tokens(drafter, None)
-        self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=3))
+        self._seconds: dict[tuple[Hashable, int], deque[float]] = defaultdict(
+            lambda: deque(maxlen=3)
+        )
         self._reached, self._kept = np.zeros((2, self.lengths[-1]))
         self._tokens = self._idle = 0.0
         self._savings, self._tried = dict.fromkeys(self.lengths, 0.0), False
 
-    def plan(self, width: int, asked: Sequence[int | None]) -> Plan:
-        """For a call of `width` rows. It is as long as any of its requests `asked` for."""
+    def plan(self, kind: Hashable, asked: Sequence[int | None]) -> Plan:
+        """For a `kind` of call, such as its width. It is as long as any of its requests `asked` for."""
         least = max((n for n in asked if n is not None), default=0)
         allowed = [n for n in self.lengths if n >= least]
         if len(allowed) == 1 or None not in asked:
@@ -64,8 +66,8 @@ class Tuner:
 
         # A program's first run is slow, so it takes two to know its cost.
         usual = max(self._usual, allowed[0])
-        known = [n for n in allowed if len(self._seconds[width, n]) > 1]
-        best = min(known, key=lambda n: self._seconds_a_token(width, n), default=usual)
+        known = [n for n in allowed if len(self._seconds[kind, n]) > 1]
+        best = min(known, key=lambda n: self._seconds_a_token(kind, n), default=usual)
         place = allowed.index(best)
         # Drafting has a cost of its own, so no drafts can win though one draft loses to several.
         ends = allowed[0] if place else usual
@@ -75,7 +77,7 @@ class Tuner:
 
         for rival in rivals[1:]:
             self._savings[rival] += _TRYING / len(rivals[1:])
-            loss = self._seconds_a_token(width, rival) / self._seconds_a_token(width, best) - 1
+            loss = self._seconds_a_token(kind, rival) / self._seconds_a_token(kind, best) - 1
             if self._savings[rival] >= loss + _PAUSE:
                 self._savings[rival], self._tried = 0, True
                 return Plan(rival, timed=True)
@@ -83,8 +85,8 @@ class Tuner:
         timed, self._tried = self._tried, False
         return Plan(best, timed)
 
-    def note_time(self, width: int, length: int, seconds_a_round: float) -> None:
-        self._seconds[width, length].append(seconds_a_round)
+    def note_time(self, kind: Hashable, length: int, seconds_a_round: float) -> None:
+        self._seconds[kind, length].append(seconds_a_round)
 
     def note_output(self, length: int, added: Int[np.ndarray, "requests rounds"]) -> None:
         """Takes the tokens that each round of a call added, to requests with no length set."""
@@ -96,10 +98,10 @@ class Tuner:
         self._tokens = fading * self._tokens + counts.sum()
         self._idle = fading * self._idle + (counts == 0).sum()
 
-    def _seconds_a_token(self, width: int, length: int) -> float:
+    def _seconds_a_token(self, kind: Hashable, length: int) -> float:
         """A request that ends leaves its row idle until the call does, whatever the length."""
         rounds = 1 / self._acceptance_length(length) + self._idle / max(self._tokens, 1)
-        return rounds * min(self._seconds[width, length])
+        return rounds * min(self._seconds[kind, length])
 
     def _acceptance_length(self, length: int) -> float:
         """A draft that was seldom reached is taken to fare like the one before it."""

@@ -1,5 +1,7 @@
 """The first part of a round: what a drafter is shown, and what is left of its passes."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -29,8 +31,9 @@ def propose(target: Target, drafter: Drafter, state: State) -> tuple[Draft, Cach
     def targets_view(_: int | Array, rows: int, causal: bool = True) -> View:
         return cache.view(lengths, live * rows, jnp.zeros(rows, jnp.int32), key_ends=lengths)
 
-    views = (targets_view, targets_view) if drafter.reads_target else (view, tree_view)
-    context = Context(requests.tokens, lengths, depth, state.settings, *views, live)
+    context = Context(requests.tokens, lengths, depth, state.settings, view, tree_view, live)
+    if drafter.reads_target:
+        context = replace(context, view=targets_view, tree_view=targets_view)
     seen = cache if drafter.reads_target else own
     draft, guessed = drafter.propose(target, seen.layers, requests.carry, context)
     layers = own.layers if drafter.reads_target else own.discard(guessed)
