@@ -36,8 +36,13 @@ TARGETS = [
     "kimi_k25",
     "gemma4",
     "gemma4_unified",
+    "qwen3_next",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "gpt_oss",
 ]
 MTP_TARGETS = ["deepseek_v3", "glm4_moe_lite", "deepseek_v32", "glm_moe_dsa", "glm4_moe"]
+MTP_TARGETS += ["qwen3_next", "qwen3_5", "qwen3_5_moe"]
 DRAFTERS = [
     "eagle1",
     "eagle1_deep",
