@@ -225,13 +225,16 @@ def code_values(
 ) -> Float[Array, "*stack outputs inputs"]:
     """What the codes stand for, before any zero or scale, in float32."""
     fields = _unpack(codes, element)
-    if element == "e4m3":
-        return lax.bitcast_convert_type(fields, _E4M3).astype(jnp.float32)
     if element == "int4":
         return fields.astype(jnp.float32)
-    # E2M1 is a corner of E4M3, which every platform can convert.
-    moved = (fields & 8) << 4 | (fields & 7) << 2
-    return lax.bitcast_convert_type(moved, _E4M3).astype(jnp.float32) * 64
+    # From the bits, since a CPU converts the small float types at half this speed.
+    sign, mantissa, bias = (128, 3, 7) if element == "e4m3" else (8, 1, 1)
+    size = fields.astype(jnp.int32) & (sign - 1)
+    bits = (size << (23 - mantissa)) + ((127 - bias) << 23)
+    normal = lax.bitcast_convert_type(bits, jnp.float32)
+    subnormal = size.astype(jnp.float32) * 2.0 ** (1 - bias - mantissa)
+    values = jnp.where(size >> mantissa == 0, subnormal, jnp.where(size == 127, jnp.nan, normal))
+    return jnp.where(fields & sign == 0, values, -values)
 
 
 def scale_values(scales: Array) -> Array:

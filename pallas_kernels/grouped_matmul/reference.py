@@ -6,6 +6,7 @@ from jaxtyping import Array
 
 from pallas_kernels.products import einsum
 from pallas_kernels.quantized import Matrix, QuantizedMatrix
+from pallas_kernels.widening import widening_product
 
 
 @jax.jit
@@ -23,8 +24,9 @@ def grouped_matmul(rows: Array, matrices: Matrix, group_sizes: Array) -> Array:
         block = jax.lax.dynamic_slice_in_dim(padded, start, tile)
         matrix = jax.tree.map(lambda x: x[group], matrices)
         if isinstance(matrix, QuantizedMatrix):
-            matrix = matrix.dequantize(rows.dtype)
-        product = einsum("ri,oi->ro", block, matrix)
+            product = widening_product(block, matrix, rows.dtype)
+        else:
+            product = einsum("ri,oi->ro", block, matrix)
         return jax.lax.dynamic_update_slice_in_dim(out, product, start, axis=0)
 
     out = jnp.zeros_like(

@@ -13,6 +13,7 @@ from pallas_kernels.quantized import Matrix
 from pallas_kernels.streaming import kernel
 from pallas_kernels.thin_matmul import reference
 from pallas_kernels.varying import varying_like
+from pallas_kernels.widening import is_whole
 
 _MOST_ROWS = 64  # Every block reads all the rows, so with more the L2 cache becomes the limit.
 _MOST_NORMED = 16  # Every block norms them too, which at this many barely beats a kernel of XLA's.
@@ -25,7 +26,7 @@ def unsupported(rows: Shaped, matrices: Sequence[Matrix | Shaped]) -> str | None
     first, *others = (jax.tree.map(lambda x: str(x.dtype), matrix) for matrix in matrices)
     if any(other != first for other in others):
         return "needs all matrices in one format"
-    if not all(map(_is_whole, matrices)):
+    if not all(map(is_whole, matrices)):
         return "needs whole matrices, not ones on a mesh"
     return next(filter(None, (kernel.unsupported(rows, matrix) for matrix in matrices)), None)
 
@@ -54,11 +55,6 @@ def thin_matmul(
         padding = (0, height - count), (0, 0)
         rows, residual = jax.tree.map(lambda x: jnp.pad(x, padding), (rows, residual))
     options: dict[str, Any] = {"gains": gains, "eps": eps, "offset": offset, "gated": gated}
-    ahead = list(filter(_is_whole, ahead))
+    ahead = list(filter(is_whole, ahead))
     out = kernel.multiply(rows, matrices, height, dtype, residual=residual, ahead=ahead, **options)
     return varying_like(out[:count], *operands)
-
-
-def _is_whole(matrix: Matrix | Shaped) -> bool:
-    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(matrix))
-    return all(n == 1 or axis in m.manual_axes for m in meshes for axis, n in m.shape.items())

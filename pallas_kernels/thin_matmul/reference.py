@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from pallas_kernels.products import einsum
 from pallas_kernels.quantized import Matrix, QuantizedMatrix
+from pallas_kernels.widening import widening_product
 
 
 def thin_matmul(
@@ -28,8 +29,9 @@ def thin_matmul(
         if isinstance(matrix, QuantizedMatrix):
             # Or XLA could widen every matrix ahead of time, even ahead of a loop around this.
             rows, matrix, products = jax.lax.optimization_barrier((rows, matrix, products))
-            matrix = matrix.dequantize(rows.dtype)
-        products.append(einsum("ri,oi->ro", rows, matrix, jnp.float32))
+            products.append(widening_product(rows, matrix, jnp.float32))
+        else:
+            products.append(einsum("ri,oi->ro", rows, matrix, jnp.float32))
     out = jax.nn.silu(products[0]) * products[1] if gated else jnp.concatenate(products, axis=1)
     return (out if residual is None else out + residual).astype(dtype)
 

@@ -70,8 +70,7 @@ def load_target(
         tensors.setdefault(spelling(family.embedding), head)
     embedding = tensors.get(spelling(family.embedding))
     # As in transformers, a stored head that differs from the embedding overrules the tie flag.
-    has_own_head = head is not None and embedding is not None and not same(head, embedding)
-    tied = flagged and not has_own_head
+    tied = flagged and (head is None or embedding is None or same(head, embedding))
     if tied:
         tensors.pop(spelling(HEAD), None)
     dtype = _default_type(embedding) if dtype is None else dtype

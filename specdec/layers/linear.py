@@ -16,6 +16,7 @@ from pallas_kernels.backends import target_device
 from pallas_kernels.products import einsum
 from pallas_kernels.quantized import Matrix
 from pallas_kernels.rounding import Scheme, scheme_of
+from pallas_kernels.widening import is_whole
 from specdec.layers.norms import LayerNorm, RMSNorm
 from specdec.parallel.layout import Layout
 
@@ -29,11 +30,9 @@ def project(
 ) -> Float[Array, "... out"]:
     """`x @ weight.T`, in `dtype` or else the weight's."""
     x, count = x.astype(weight.dtype), math.prod(x.shape[:-1])
-    if isinstance(weight, QuantizedMatrix):
-        rows = x.reshape(count, x.shape[-1])
-        if thin_matmul_implementation(rows, [weight]).name != "xla":
-            return thin_matmul(rows, [weight], dtype=dtype).reshape(*x.shape[:-1], -1)
-        x, weight = widened(x, weight)
+    if isinstance(weight, QuantizedMatrix) and is_whole(weight):
+        return thin_matmul(x.reshape(count, -1), [weight], dtype=dtype).reshape(*x.shape[:-1], -1)
+    x, weight = widened(x, weight)
     if count == 1 and dtype not in (None, x.dtype) and target_device().platform == "gpu":
         # For one row cuBLAS has no product with a wider result, so XLA would widen the weight.
         rows = jax.lax.optimization_barrier(jnp.tile(x.reshape(1, -1), (8, 1)))

@@ -125,6 +125,16 @@ def test_norm_and_residual(backend, name):
     assert_close(found, expected, backend)
 
 
+def test_a_cpu_widens_a_tile_at_a_time_and_the_last_may_overhang():
+    rng = np.random.default_rng(0)
+    matrix, weights = random_matrix("nvfp4", (1030, 2048), rng)
+    rows = rng.standard_normal((3, 2048), np.float32)
+    compiled = jax.jit(partial(thin_matmul, implementation="xla")).lower(rows, [matrix]).compile()
+    np.testing.assert_allclose(compiled(rows, [matrix]), rows @ weights.T, atol=1e-4)
+    if jax.default_backend() == "cpu":
+        assert compiled.memory_analysis().temp_size_in_bytes < 4 * weights.size / 2
+
+
 def test_xla_widens_one_matrix_at_a_time():
     matrix = jax.eval_shape(partial(quantize, scheme="int4"), np.ones((512, 512), np.float32))
 
