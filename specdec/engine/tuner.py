@@ -58,7 +58,7 @@ class Tuner:
         self._savings, self._tried = dict.fromkeys(self.lengths, 0.0), False
 
     def plan(self, kind: Hashable, asked: Sequence[int | None]) -> Plan:
-        """For a `kind` of call, such as its width. It is as long as any of its requests `asked` for."""
+        """A call is as long as any request `asked` for. Each `kind` has its own costs."""
         least = max((n for n in asked if n is not None), default=0)
         allowed = [n for n in self.lengths if n >= least]
         if len(allowed) == 1 or None not in asked:
