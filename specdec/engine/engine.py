@@ -139,6 +139,8 @@ class Engine:
         sizes, mesh = self._sizes, self.options.layout.mesh
         lines = [*self.notes, f"drafts: {sizes.draft_tokens} a round"]
         lines += [] if mesh is None else [f"mesh: {dict(mesh.shape)}"]
+        if (rows := sizes.shards * sizes.rows) < self.options.batch_size:
+            lines.append(f"batch: {rows}, since memory_budget holds no more recurrent states")
         pool = f"{sizes.shards * sizes.pages} pages of {sizes.page_tokens} tokens"
         shared = len(sizes.pools[0].serves) > 1
         sharing = "shared with the drafter" if shared else "and as many for the drafter"

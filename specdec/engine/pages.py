@@ -89,6 +89,11 @@ class PagePool:
             return
         self._page_of[key], self._key_of[page] = page, key
 
+    def supersede(self, key: bytes) -> None:
+        """Makes a cached page the next to be evicted."""
+        if (page := self._page_of.get(key, -1)) in self.cached:
+            self.cached.move_to_end(page, last=False)
+
     def forget(self) -> None:
         """Makes nothing reusable."""
         self.free.extend(self.cached)

@@ -140,6 +140,10 @@ class Scheduler:
         extend_keys(request.keys, request.tokens, full, sizes.page_tokens, sizes.lookahead)
         for lease in seat.leases:
             lease.publish(request.keys, seat.published, full)
+            if lease.pool.retention.writes:  # An answer's snapshots must not crowd out prompts'.
+                first = max(request.prompt_length // sizes.page_tokens, seat.published - 2)
+                for key in request.keys[first : full - 1]:
+                    lease.pool.supersede(key)
         seat.published = full
 
     def _pages_needed(self, request: Request, rounds_sent: int) -> int:
