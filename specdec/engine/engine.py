@@ -83,7 +83,9 @@ class Engine:
                 checkpoint says that once a round is enough.
         """
         chosen = Options(**options)
-        loaded = loading.load(target, drafter, chosen.layout, dtype, taps, tree, index_share)
+        loaded = loading.load(
+            target, drafter, chosen.layout, dtype, taps, tree, index_share, chosen.quantize
+        )
         own = loaded.drafter
         if isinstance(drafter, Drafter):  # the caller's, which the caller may go on to donate
             own = copied(own)

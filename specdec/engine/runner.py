@@ -15,6 +15,7 @@ from jax.sharding import make_single_device_sharding
 
 from pallas_kernels import record_choices
 from specdec.drafters.base import Drafter
+from specdec.drafters.rounded import rounded_drafter
 from specdec.engine import programs
 from specdec.engine.arguments import Arguments
 from specdec.engine.handoff import padded_length
@@ -27,7 +28,7 @@ from specdec.engine.tuner import Tuner, agreed
 from specdec.errors import SpecdecError
 from specdec.families.fingerprint import fingerprint
 from specdec.families.target import Target
-from specdec.layers.quantization import held_like
+from specdec.layers.quantization import held_like, quantized
 from specdec.memory.kind import Retention
 from specdec.memory.kv_cache import KVCache
 from specdec.parallel.matrices import is_quantized
@@ -97,9 +98,14 @@ class Runner:
         return weights
 
     def hold(self, weights: programs.Weights) -> None:
-        given = self._placed(*weights.models)
+        (target, drafter), options = weights.models, self.options
+        target = quantized(target, options.quantize) if options.quantize else target
+        given = self._placed(target, drafter)
         target, drafter = given.models
-        prepared = self._placed(target, drafter.prepared(target))
+        drafter = drafter.prepared(target)
+        if options.quantize_drafter:
+            drafter = rounded_drafter(drafter, target, options.quantize_drafter)
+        prepared = self._placed(target, drafter)
         for name in ("identity", "first_identity"):
             self.__dict__.pop(name, None)
         self.given, self.weights = given, prepared

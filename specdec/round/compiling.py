@@ -1,6 +1,10 @@
 """The options with which XLA compiles rounds and training steps."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
+
+from pallas_kernels.backends import only_xla
 
 _UNTUNED = {
     # cuBLAS's own choices serve what the Pallas kernels leave. Tuning would take minutes.
@@ -24,6 +28,17 @@ GPU_OPTIONS = _UNTUNED | {
 # A CPU checks and ignores those. The pass takes a drafter's loop for a small one, and makes it a
 # single kernel that runs on one core.
 CPU_OPTIONS = GPU_OPTIONS | {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
+
+
+def with_its_kernels[F: Callable](run: F) -> F:
+    """Makes a state's `implementation="xla"` bind the layers that see no view, such as the head."""
+
+    @functools.wraps(run)
+    def bound(target: Any, drafter: Any, state: Any, *args: Any, **keywords: Any) -> Any:
+        with only_xla(state.cache.layout.implementation == "xla"):
+            return run(target, drafter, state, *args, **keywords)
+
+    return bound  # type: ignore[return-value]
 
 
 def training_options(platform: str) -> dict[str, Any] | None:

@@ -19,6 +19,7 @@ from specdec.policy.draft import Draft
 from specdec.policy.logprobs import scores
 from specdec.policy.verify import verify
 from specdec.round.commit import Info, commit
+from specdec.round.compiling import with_its_kernels
 from specdec.round.state import Requests, State, Status
 
 
@@ -45,6 +46,7 @@ class Chunk(NamedTuple):
     scored: Int[Array, "pieces width"] | None = None
 
 
+@with_its_kernels
 def prefill(
     target: Target, drafter: Drafter, state: State, chunk: Chunk, width: int
 ) -> tuple[State, Info]:

@@ -12,10 +12,12 @@ from specdec.parallel.varying import varying
 from specdec.policy.draft import Draft
 from specdec.policy.verify import limited, verify
 from specdec.round.commit import Info, commit
+from specdec.round.compiling import with_its_kernels
 from specdec.round.propose import propose
 from specdec.round.state import Requests, State
 
 
+@with_its_kernels
 def step(target: Target, drafter: Drafter, state: State) -> tuple[State, Info]:
     """Runs one round for every running request: draft, verify, commit, draft-extend.
 
