@@ -119,9 +119,11 @@ class Sizes:
         if options.cache_pages:
             return sizes._with_pages(options.cache_pages)
 
+        budget = options.memory_budget or _default_budget()
+        sizes = sizes._with_room_for_states(target, drafter, options, budget)
         # A whole window for every slot can cost more than it saves, if the budget is small.
         others = tuple(p for p in sizes.pools if p.retention == FOREVER or p.retention.writes)
-        budget, useful = options.memory_budget or _default_budget(), rows * sizes.table_width
+        useful = sizes.rows * sizes.table_width
         offers = [
             (one, one._affordable(target, drafter, options, budget))
             for one in dict.fromkeys([sizes, replace(sizes, pools=others)])
@@ -135,6 +137,18 @@ class Sizes:
             )
         return sizes._with_pages(pages if options.memory_budget else min(pages, useful))
 
+    def _with_room_for_states(
+        self, target: Target, drafter: Drafter, options: Options, budget: int
+    ) -> Self:
+        """Fewer slots, if their recurrent states would take over three quarters of the budget."""
+        sizes = self._page_bytes(target, drafter, options)
+        states = sum(self._enough(kind) * size for kind, size in sizes.items() if kind.writes)
+        if 4 * states <= 3 * budget:
+            return self
+        parts = options.microbatches
+        slots = max(self.slots * 3 * budget // (4 * states), parts)
+        return replace(self, slots=slots, rows=min(self.rows, slots // parts * parts))
+
     def _with_pages(self, pages: int) -> Self:
         pools = (p._replace(pages=self._enough(p.retention) or pages) for p in self.pools)
         return replace(self, pools=tuple(pools))
@@ -146,10 +160,14 @@ class Sizes:
         """
         if not retention.reads:
             return 0
-        ahead = (2 * self.rounds - 1) * (self.draft_tokens + 1) + self.reach
-        held = retention.span(ahead, self.page_tokens) + retention.writes
+        one_call, two_calls = (
+            retention.span((rounds - 1) * (self.draft_tokens + 1) + self.reach, self.page_tokens)
+            for rounds in (self.rounds, 2 * self.rounds)
+        )
+        # A state's snapshots are held only until its first call. One page more is for the cache.
+        held = max(one_call + retention.writes, two_calls + 1)
         chunk = 0 if retention.writes else -(-self.pieces * self.piece // self.page_tokens)
-        return min(self.slots * (held + 1) + chunk, self.slots * self.table_width)
+        return min(self.slots * held + chunk, self.slots * self.table_width)
 
     def _affordable(self, target: Target, drafter: Drafter, options: Options, budget: int) -> int:
         """Separate pools get this many pages each, which splits a budget by their bytes a token."""
@@ -158,8 +176,8 @@ class Sizes:
             (budget - fixed) // page if page else self.slots * self.table_width * (fixed <= budget)
         )
 
-    def _bytes(self, target: Target, drafter: Drafter, options: Options) -> tuple[int, int]:
-        """On one device: of the requests' own state with the pools that it fixes, and of a page."""
+    def _page_bytes(self, target: Target, drafter: Drafter, options: Options) -> Counter[Retention]:
+        """On one device, over all the layers of each retention."""
         layout, page_bytes = options.layout, Counter[Retention]()
         for index, model in enumerate((target, drafter)):
             for memory in model.memories:
@@ -167,7 +185,11 @@ class Sizes:
                 for shape, dtype, spec in memory.pages(layout, target.dtype).values():
                     ranks = math.prod(layout.size(axis) for axis in spec[1:] if axis)
                     page_bytes[retention] += math.prod(shape) // ranks * np.dtype(dtype).itemsize
+        return page_bytes
 
+    def _bytes(self, target: Target, drafter: Drafter, options: Options) -> tuple[int, int]:
+        """On one device: of the requests' own state with the pools that it fixes, and of a page."""
+        page_bytes = self._page_bytes(target, drafter, options)
         kept = jax.eval_shape(lambda: (drafter.init_carry(target, 1), options.rule.init_state(1)))
         row = jax.tree.leaves((kept, Settings.of([0], SamplingParams(), target.config, 2)))
         row_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in row)
