@@ -126,8 +126,8 @@ def write(decoder: dict[str, Any]) -> dict[str, Any]:
     return decoder | {"architectures": [ARCHITECTURE]}
 
 
-def sharing_keys(mtp: MTPConfig | None) -> dict[str, Any]:
-    return {INDEX_SHARE: True} if mtp is not None and mtp.index_share else {}
+def sharing_keys(mtp: MTPConfig) -> dict[str, Any]:
+    return {INDEX_SHARE: True} if mtp.index_share else {}
 
 
 def keys_inside(mtp: MTP | None, model: TargetConfig) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import pytest
 
 from specdec import SamplingParams
 from specdec.engine.pages import PagePool
-from tests.helpers import assert_no_page_is_held, engine_for, page_pools, pair, prompts_of
+from tests.helpers import ATOL, assert_no_page_is_held, engine_for, page_pools, pair, prompts_of
 
 VOCAB = 6
 
@@ -21,9 +21,10 @@ VOCAB = 6
 class History:
     """Requests come from a small family of overlapping prompts, so that they share pages."""
 
-    def __init__(self, draft_cache, seed):
+    def __init__(self, family, draft_cache, seed):
         self.rng, self.events = random.Random(seed), collections.Counter()
-        self.weights = [pair("eagle", vocab_size=VOCAB, layers=1, seed=s) for s in (0, 1)]
+        sizes = {"vocab_size": VOCAB, "layers": 1 if family == "llama" else 2}
+        self.weights = [pair(f"{family}/eagle", **sizes, seed=s) for s in (0, 1)]
         options = {"page_size": 4, "cache_pages": 18, "draft_cache": draft_cache}
         options["greedy_only"] = False
         self.engine, self.prefiller = (engine_for(*self.weights[0], **options) for _ in range(2))
@@ -108,12 +109,16 @@ class History:
             self.events["hit"] += result.cached_tokens > 0
             count = len(result.token_ids) if result.finish_reason == "cancelled" else None
             assert result.token_ids == expected.token_ids[:count]
+            np.testing.assert_allclose(result.logprobs, expected.logprobs[:count], atol=ATOL)
             assert result.trace == expected.trace[: count and len(result.trace)] or count == 0
 
     def check_pages(self):
         """Counts add up, and a page keeps its bytes for as long as it is published."""
-        state, seats = self.engine._runner.state, self.engine._loop.scheduler.seats.values()
-        caches = [state.cache.layers, state.draft_cache.layers]
+        state, scheduler = self.engine._runner.state, self.engine._loop.scheduler
+        seats, layers = scheduler.seats.values(), collections.defaultdict(list)
+        for model, cache in enumerate([state.cache, state.draft_cache]):
+            for layer in cache.layers:
+                layers[scheduler.sizes.pool_of(model, layer.memory.retention)].append(layer)
         pools, frozen = page_pools(self.engine), {}
         for index, pool in enumerate(pools):
             held = collections.Counter(
@@ -122,7 +127,7 @@ class History:
             assert pool.holders == [held[page] for page in range(len(pool.holders))]
             assert sorted([*held, *pool.free, *pool.cached]) == list(range(len(pool.holders)))
             assert all(page in pool._key_of for page, count in held.items() if count > 1)
-            arrays = [np.array(x) for x in jax.tree.leaves(caches[index] if pools[1:] else caches)]
+            arrays = [np.array(x) for x in jax.tree.leaves(layers[index])]
             for page, key in pool._key_of.items():
                 frozen[index, page] = content = key, [x[page].tobytes() for x in arrays]
                 assert self.frozen.get((index, page), content) == content
@@ -143,8 +148,16 @@ class History:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("draft_cache", "requests"), [("shared", 300), ("separate", 200)])
+@pytest.mark.parametrize(
+    ("family", "draft_cache", "requests"),
+    [
+        ("llama", "shared", 300),
+        ("llama", "separate", 200),
+        ("qwen3_5", "shared", 150),  # a state
+        ("gpt_oss", "separate", 150),  # a window
+    ],
+)
 def test_no_page_leaks_or_changes_and_every_request_gets_the_output_it_has_alone(
-    draft_cache, requests
+    family, draft_cache, requests
 ):
-    History(draft_cache, seed=requests).run(requests)
+    History(family, draft_cache, seed=requests).run(requests)
