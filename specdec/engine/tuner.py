@@ -20,6 +20,7 @@ _LONGEST = 7
 """For a drafter with no limit of its own."""
 _MEMORY = 512
 """The rounds over which acceptance is remembered."""
+_SAMPLES = 3
 _TRYING = 0.01
 """The share of time that may be lost to trying other lengths again."""
 _PAUSE = 0.2
@@ -51,7 +52,7 @@ class Tuner:
         self.lengths = draft_lengths(drafter, wanted)
         self._usual = resolve_draft_tokens(drafter, None)
         self._seconds: dict[tuple[Hashable, int], deque[float]] = defaultdict(
-            lambda: deque(maxlen=3)
+            lambda: deque(maxlen=_SAMPLES)
         )
         self._reached, self._kept = np.zeros((2, self.lengths[-1]))
         self._tokens = self._idle = 0.0
@@ -64,9 +65,9 @@ class Tuner:
         if len(allowed) == 1 or None not in asked:
             return Plan(allowed[0], timed=False)
 
-        # A program's first run is slow, so it takes two to know its cost.
+        # A program's first run is slow, and any other may be disturbed: the least time counts.
         usual = max(self._usual, allowed[0])
-        known = [n for n in allowed if len(self._seconds[kind, n]) > 1]
+        known = [n for n in allowed if len(self._seconds[kind, n]) == _SAMPLES]
         best = min(known, key=lambda n: self._seconds_a_token(kind, n), default=usual)
         place = allowed.index(best)
         # Drafting has a cost of its own, so no drafts can win though one draft loses to several.
@@ -78,7 +79,7 @@ class Tuner:
         for rival in rivals[1:]:
             self._savings[rival] += _TRYING / len(rivals[1:])
             loss = self._seconds_a_token(kind, rival) / self._seconds_a_token(kind, best) - 1
-            if self._savings[rival] >= loss + _PAUSE:
+            if self._savings[rival] >= min(loss, 1) + _PAUSE:  # a great loss may be a wrong one
                 self._savings[rival], self._tried = 0, True
                 return Plan(rival, timed=True)
         # Costs drift as contexts grow, so the best is timed after each rival that is.

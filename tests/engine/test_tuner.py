@@ -55,7 +55,7 @@ def test_a_length_that_cannot_win_is_never_compiled():
 
 def test_a_call_is_as_long_as_any_of_its_requests_asks():
     tuner = Tuner(NGram(), "auto")
-    simulate(tuner, COSTS["rows cost all"], 0.0, calls=20)
+    simulate(tuner, COSTS["rows cost all"], 0.0, calls=25)
     assert tuner.plan(1, [None]).length == 0
     assert [tuner.plan(1, asked).length for asked in ([2], [0, 4], [1, None])] == [2, 5, 1]
 
