@@ -14,6 +14,7 @@ from specdec.train.losses import (
     peagle_loss,
     recurrent_loss,
 )
+from specdec.train.online import Online, Update
 from specdec.train.recipe import Recipe
 from specdec.train.rows import read_data
 from specdec.train.step import TrainState, train_step
@@ -24,10 +25,12 @@ __all__ = [
     "Batch",
     "Example",
     "Metrics",
+    "Online",
     "PackedView",
     "Recipe",
     "Report",
     "TrainState",
+    "Update",
     "at",
     "batches",
     "counted",
