@@ -24,6 +24,7 @@ from benchmarks import floors
 from benchmarks.shapes import MODELS, Forced, normal, random_drafter, random_target
 from benchmarks.turns import Measure, Work, finish, take_turns
 from pallas_kernels import record_choices
+from pallas_kernels.rounding import Scheme
 from specdec.engine.programs import Weights
 from specdec.families.decoder import DecoderConfig, Transformer
 from specdec.memory.kind import Retention
@@ -155,7 +156,7 @@ def time_rounds(config: DecoderConfig, method: str, batch: int, context: int) ->
     return measure
 
 
-def time_prefill(config: DecoderConfig, length: int) -> Measure:
+def time_prefill(config: DecoderConfig, length: int, scheme: Scheme | None = None) -> Measure:
     """One prompt, in chunks as large as the engine's, up to its first token."""
 
     def run(target: Transformer, drafter: specdec.Drafter, state: State) -> tuple[State, Any]:
@@ -165,14 +166,16 @@ def time_prefill(config: DecoderConfig, length: int) -> Measure:
         return jax.lax.scan(partial(prefill, target, drafter, width=PAGE_SIZE), state, chunks)
 
     def build() -> Models:
-        return random_target(config), specdec.Plain()
+        target = random_target(config)
+        return specdec.quantized(target, scheme) if scheme else target, specdec.Plain()
 
     program = Program(run, jax.eval_shape(build), 0, 1, length).compile()
 
     def measure() -> dict[str, float]:
-        elapsed, info = program.time(models := build(), GREEDY)
+        elapsed, info = program.time(build(), GREEDY)
         assert info.tokens[-1, -1, 0] == (program.tokens[0, length - 1] + 1) % config.vocab_size
-        share = floors.prefill_seconds(models[0], length) / elapsed
+        unquantised = jax.eval_shape(partial(random_target, config))
+        share = floors.prefill_seconds(unquantised, length) / elapsed
         return {"ms": round(1e3 * elapsed, 1), "of_matmul_rate": round(share, 3)}
 
     return measure
