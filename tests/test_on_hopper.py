@@ -14,6 +14,7 @@ from specdec.drafters.head import VocabConfig
 from specdec.drafters.mtp import MTP, MTPConfig
 from specdec.families.decoder import DecoderConfig, Transformer
 from specdec.layers.config import (
+    DeltaNetConfig,
     GQAConfig,
     IndexerConfig,
     LayerConfig,
@@ -76,6 +77,35 @@ def test_a_model_with_experts_and_mtp_runs_through_the_kernels(kind, mesh):
             for one in result.trace:
                 draft = reference_draft(*wide, prompt + output[: one.emitted], 1)
                 assert relative_error(one.draft_logits[0], draft.logits[0, 0]) < 0.06
+
+
+@pytest.mark.parametrize("tree", [False, True], ids=["chain", "tree"])
+def test_a_hybrid_runs_through_the_kernels_cold_and_warm(tree):
+    delta = DeltaNetConfig(key_heads=2, value_heads=6, key_dim=128, value_dim=128)
+    layers = tuple(
+        LayerConfig(hidden=512, attention=kind, mlp=MLPConfig(width=512))
+        for kind in (delta, delta, ATTENTIONS["gqa"])
+    )
+    config = DecoderConfig(family="test", vocab_size=16, layers=layers, max_length=512)
+    target = randomized(lambda rngs: Transformer(config, rngs=rngs, dtype=jnp.bfloat16))
+    drafter = specdec.ModelDrafter(target)
+    drafter = specdec.Tree(drafter, width=2, nodes=10) if tree else drafter
+
+    engine = engine_for(target, drafter, **SIZES)
+    assert "gated_delta: mosaic_gpu" in engine.report()
+    assert "gated_delta: xla" not in engine.report()
+    (text,) = prompts_of(310, vocab=16)
+    results = engine.generate([text[:250], text[:200], text, text[:3]], max_new_tokens=40)
+    assert any(result.cached_tokens for result in results)
+    assert any(one.accepted > 1 for result in results for one in result.trace)
+
+    wide = jax.tree.map(lambda x: np.asarray(x, np.float32), target)
+    with jax.default_device(jax.devices("cpu")[0]):
+        for result in results:
+            prompt, output = result.prompt_token_ids, result.token_ids
+            logits = reference_logits(wide, prompt + output)[len(prompt) - 1 : -1]
+            expected = jax.nn.log_softmax(logits)[np.arange(40), np.array(output)]
+            np.testing.assert_allclose(result.logprobs, expected, atol=0.1)
 
 
 @pytest.mark.parametrize("interleave", [1, 64])

@@ -8,6 +8,7 @@ import specdec
 from specdec import Handoff, Layout, ModelDrafter, SamplingParams, Tree, make_mesh
 from specdec.testing import tiny_drafter
 from specdec.testing.reference import reference_logits
+from tests.engine.numpy_runner import VOCAB, NumpyRunner, answer
 from tests.helpers import (
     ATOL,
     Scripted,
@@ -61,6 +62,34 @@ def test_a_prefix_hit_resumes_from_the_last_snapshot(engine):
     assert_right(results)
     # Chunks of 16 leave snapshots after 12, 16, 28 and 32 tokens.
     assert [result.cached_tokens for result in results] == [0, 32, 16, 0]
+
+
+def on_the_host(state_shape, **options):
+    """An engine for a state and every token's entries, whose calls NumPy stands in for."""
+    target = hybrid(vocab_size=VOCAB)
+    state = specdec.Recurrent(state_shape, lambda state, inputs: (state, inputs[1]))
+    target._declared = state, *2 * target.memories[-1:]
+    engine = specdec.Engine(target, page_size=4, prefill_tokens=64, **options)
+    engine._loop.runner = NumpyRunner(engine._runner)
+    return engine
+
+
+def test_a_long_answer_evicts_no_prompts_snapshot_and_keeps_its_own_last():
+    engine = on_the_host((), batch_size=1)
+    first, second = prompts_of(18, 22, vocab=VOCAB)
+    engine.generate([first], max_new_tokens=1)
+    (long,) = engine.generate([second], max_new_tokens=120)
+    prompts = second + long.token_ids, first, second
+    hits = [engine.generate([prompt], max_new_tokens=1)[0].cached_tokens for prompt in prompts]
+    assert hits == [140, 16, 20]
+
+
+def test_fewer_requests_run_at_once_if_their_states_would_not_fit():
+    engine = on_the_host((2**18,), batch_size=8, memory_budget=16 << 20)  # 1 MiB a page
+    prompts = prompts_of(*range(5, 15), vocab=VOCAB)
+    assert "batch: 3, since memory_budget" in engine.report()
+    results = engine.generate(prompts, max_new_tokens=9)
+    assert [result.token_ids for result in results] == [answer(p, 9) for p in prompts]
 
 
 def test_a_request_holds_only_the_pages_that_it_will_read(engine):
