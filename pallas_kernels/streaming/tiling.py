@@ -27,7 +27,9 @@ def choose_tiling(
         teams, most = _widening_teams(tiles, inputs, height), 4
         rings = [(2 * RUN, 3), (RUN, 2)]
     else:
-        teams, most = _reading_teams(tiles, inputs, height), 3
+        # Few rows' experts come in several waves anyway, and gain more from longer runs.
+        most = 2 if len(matrix.shape) > 2 and height <= 16 else 3
+        teams = _reading_teams(tiles, inputs, height)
         rings = [(256, 3), (128, 3), (64, 3)]  # Long runs of a matrix's rows read fastest.
 
     def fitting(team: Team, neighbours: int, depth: int, least: int) -> RingShape | None:

@@ -1,5 +1,6 @@
 """The feed-forward blocks: SwiGLU, and DeepSeek's mixture of them."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,7 +10,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import grouped_matmul
+from pallas_kernels import grouped_matmul, thin_experts, thin_experts_implementation
+from pallas_kernels.backends import target_device
 from pallas_kernels.quantized import Matrix
 from specdec.layers.config import MLPConfig, MoEConfig
 from specdec.layers.linear import Linear, project, project_onto, random_matrix, swiglu
@@ -17,6 +19,8 @@ from specdec.layers.norms import RMSNorm
 from specdec.parallel.experts import ExpertSplit
 from specdec.parallel.layout import Layout
 from specdec.parallel.matrices import divided
+
+_FEW_ROWS = 16
 
 
 class MLP(nnx.Module):
@@ -51,8 +55,10 @@ class Router(nnx.Module):
         self, x: Float[Array, "... hidden"]
     ) -> tuple[Int[Array, "... chosen"], Float[Array, "... chosen"]]:
         """Each token's experts and their weights."""
-        config = self.config
-        logits = project(x, self.weight[...], jnp.float32)
+        config, weight = self.config, self.weight[...]
+        # For a few rows a GPU's float32 product and its sort take longer than plain sums do.
+        few = math.prod(x.shape[:-1]) <= _FEW_ROWS and target_device().platform == "gpu"
+        logits = (x[..., None, :] * weight).sum(-1) if few else project(x, weight, jnp.float32)
         if config.scoring == "sigmoid":
             scores = jax.nn.sigmoid(logits)
             merit, judged_by = scores + self.e_score_correction_bias[...], 2
@@ -67,11 +73,19 @@ class Router(nnx.Module):
             allowed = (best[..., None] == jnp.arange(config.groups)).any(axis=-2)
             merit = jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(merit.shape)
 
-        chosen = jax.lax.top_k(merit, config.experts_per_token)[1]
+        count = config.experts_per_token
+        chosen = _best_by_rank(merit, count) if few else jax.lax.top_k(merit, count)[1]
         weights = jnp.take_along_axis(scores, chosen, axis=-1)
         if config.normalize:
             weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
         return chosen, weights * config.scale
+
+
+def _best_by_rank(merit: Float[Array, "... experts"], count: int) -> Int[Array, "... chosen"]:
+    """`top_k`'s indices, from how many others beat each one."""
+    index, own, other = jnp.arange(merit.shape[-1]), merit[..., None], merit[..., None, :]
+    ranks = ((other > own) | ((other == own) & (index < index[:, None]))).sum(axis=-1)
+    return jnp.where(ranks[..., None, :] == jnp.arange(count)[:, None], index, 0).max(axis=-1)
 
 
 class PerExpert(nnx.Param):
@@ -109,7 +123,8 @@ class Experts(nnx.Module):
             return self.activation(matmul(rows, gate)) * matmul(rows, up)
 
         wide = self.gate_proj[...], self.up_proj[...]
-        return _routed(x, chosen, weights, layout, expand, wide, self.down_proj[...])
+        is_swiglu = self.activation is jax.nn.silu
+        return _routed(x, chosen, weights, layout, expand, wide, self.down_proj[...], is_swiglu)
 
 
 class ClampedExperts(nnx.Module):
@@ -152,6 +167,7 @@ def _routed(
     expand: Callable[..., Array],
     wide: Sequence[Matrix],
     down: Matrix,
+    is_swiglu: bool = False,
 ) -> Float[Array, "batch rows hidden"]:
     """The weighted sum of the chosen experts' results.
 
@@ -161,8 +177,17 @@ def _routed(
     split = ExpertSplit.of(layout, down.shape[0], down.shape[2])
 
     def local(x: Array, chosen: Array, weights: Array, down: Matrix, *wide: Matrix) -> Array:
+        chosen, matrices = split.own(chosen, down.shape[0]), (*wide, down)
+        rows, *choices = (a.reshape(-1, a.shape[-1]) for a in (x, chosen, weights))
+        fits = partial(thin_experts_implementation, implementation=layout.other_kernels)
+        if is_swiglu and fits(rows, matrices).name != "xla":
+            out = thin_experts(rows, choices[0], choices[1], matrices).reshape(x.shape)
+        else:
+            out = by_expert(x, chosen, weights, down, *wide)
+        return jax.lax.psum(out, split.axes) if split.axes else out
+
+    def by_expert(x: Array, chosen: Array, weights: Array, down: Matrix, *wide: Matrix) -> Array:
         held = down.shape[0]
-        chosen = split.own(chosen, held)
         order = jnp.argsort(chosen.ravel())
         sizes = (chosen.reshape(-1, 1) == jnp.arange(held)).sum(axis=0)
         matmul = partial(grouped_matmul, group_sizes=sizes, implementation=layout.other_kernels)
@@ -171,8 +196,7 @@ def _routed(
         rows = rows[jnp.argsort(order)].reshape(*chosen.shape, -1)
         if split.whole:  # Other ranks' rows came last, and were in no group.
             rows = jnp.where(chosen[..., None] < held, rows, 0)
-        out = (rows * weights[..., None]).sum(axis=-2).astype(x.dtype)
-        return jax.lax.psum(out, split.axes) if split.axes else out
+        return (rows * weights[..., None]).sum(axis=-2).astype(x.dtype)
 
     matrices, specs = zip(
         divided(down, layout.mesh, split.narrow),
