@@ -66,9 +66,8 @@ def page_table(
     """Shuffled pages where the engine gives them: a state has only those that end a chunk."""
     places, table = np.arange(pages), np.full((batch, pages), -1, np.int32)
     if writes := retention.writes:
-        places = places[
-            (~places % (CHUNK // PAGE_SIZE) < writes) | (places >= context // PAGE_SIZE - writes)
-        ]
+        ends_a_chunk = (places + writes) % (CHUNK // PAGE_SIZE) < writes
+        places = places[ends_a_chunk | (places + writes >= context // PAGE_SIZE)]
     table[:, places] = rng.permutation(batch * len(places)).reshape(batch, -1)
     return table
 

@@ -79,15 +79,15 @@ def test_a_model_with_experts_and_mtp_runs_through_the_kernels(kind, mesh):
                 assert relative_error(one.draft_logits[0], draft.logits[0, 0]) < 0.06
 
 
-@pytest.mark.parametrize("tree", [False, True], ids=["chain", "tree"])
-def test_a_hybrid_runs_through_the_kernels_cold_and_warm(tree):
-    delta = DeltaNetConfig(key_heads=2, value_heads=6, key_dim=128, value_dim=128)
+@pytest.mark.parametrize(("tree", "dtype"), [(False, "bfloat16"), (True, "float16")])
+def test_a_hybrid_runs_through_the_kernels_cold_and_warm(tree, dtype):
+    deltas = (DeltaNetConfig(key_heads=2, value_heads=6, key_dim=n, value_dim=n) for n in (128, 64))
     layers = tuple(
         LayerConfig(hidden=512, attention=kind, mlp=MLPConfig(width=512))
-        for kind in (delta, delta, ATTENTIONS["gqa"])
+        for kind in (*deltas, ATTENTIONS["gqa"])
     )
     config = DecoderConfig(family="test", vocab_size=16, layers=layers, max_length=512)
-    target = randomized(lambda rngs: Transformer(config, rngs=rngs, dtype=jnp.bfloat16))
+    target = randomized(lambda rngs: Transformer(config, rngs=rngs, dtype=jnp.dtype(dtype)))
     drafter = specdec.ModelDrafter(target)
     drafter = specdec.Tree(drafter, width=2, nodes=10) if tree else drafter
 

@@ -28,7 +28,7 @@ def delta_prefill(
     A run may start from `CARRIED`, or from a slot that an earlier run has saved.
     """
     _check(updates, states, sources, q=q, saves=saves)
-    name = choose(_KERNELS, implementation, updates).name
+    name = choose(_KERNELS, implementation, updates, states).name
     return _KERNELS.module(name).prefill(q, updates, states, sources, saves)
 
 
@@ -47,7 +47,7 @@ def delta_verify(
     """
     _check(updates, states, sources, q=q)
     chex.assert_shape(ancestry, (*q.shape[:2], q.shape[1]))
-    name = choose(_KERNELS, implementation, updates).name
+    name = choose(_KERNELS, implementation, updates, states).name
     return _KERNELS.module(name).verify(q, updates, states, sources, ancestry)
 
 
@@ -64,7 +64,7 @@ def delta_replay(
     No run may save to a slot that another uses.
     """
     _check(updates, states, sources, saves=saves)
-    name = choose(_KERNELS, implementation, updates).name
+    name = choose(_KERNELS, implementation, updates, states).name
     return _KERNELS.module(name).replay(updates, states, sources, saves)
 
 

@@ -17,19 +17,21 @@ from pallas_kernels import hopper
 from pallas_kernels.gated_delta import gpu_chunks
 from pallas_kernels.gated_delta.operands import Saves, States, Updates
 from pallas_kernels.hopper import TILE, Ref
-from pallas_kernels.varying import varying_like
+from pallas_kernels.varying import varying_axes, varying_like
 
 # Each warp has 16 columns to itself, so a sum over rows needs no shared memory.
 _BY_COLUMN = plgpu.Layout.TILED(plgpu.Tiling(((8, 64), (8, 16), (4,))), (-4,), (-3, -2), -1)
 
 
-def unsupported(updates: Updates) -> str | None:
+def unsupported(updates: Updates, states: States) -> str | None:
     """Why these kernels cannot serve these shapes, or None if they can."""
     (_, rows, _, key_width), value_width = updates.k.shape, updates.v.shape[3]
     if updates.k.dtype not in (jnp.bfloat16, jnp.float16):
         return f"needs bfloat16 or float16 keys, not {updates.k.dtype}"
     if key_width not in (64, 128) or value_width % TILE:
         return f"needs keys 64 or 128 wide and values in 64s, not {key_width} and {value_width}"
+    if varying_axes(states):  # Pallas cannot write such an array in place.
+        return "needs check_vma=False on the shard_map that splits the states"
     return f"needs at most {TILE} rows, not {rows}" if rows > TILE else None
 
 
@@ -40,14 +42,14 @@ def prefill(
     """See `pallas_kernels.delta_prefill`."""
     pool, chain = jax.new_ref(states), jnp.tri(q.shape[1], dtype=bool)[None]
     out = _in_chunks(q, updates, pool, sources, chain, saves)
-    return varying_like(out, q, *updates, states), jax.freeze(pool)
+    return varying_like(out, q, *updates), jax.freeze(pool)
 
 
 @jax.jit
 def verify(q: Array, updates: Updates, states: States, sources: Array, ancestry: Array) -> Array:
     """See `pallas_kernels.delta_verify`."""
     out = _in_chunks(q, updates, states, sources, ancestry, None)
-    return varying_like(out, q, *updates, states)
+    return varying_like(out, q, *updates)
 
 
 def _in_chunks(
@@ -67,19 +69,19 @@ def _in_chunks(
     def whole_tile(x: Array) -> Array:
         return jnp.pad(x, ((0, 0), (0, 0), (0, TILE - rows)))
 
-    totals = jnp.where(above[:, None], g.mT[:, :, None], 0).sum(axis=3)
+    # Or XLA would compute each g again for every row that sums it.
+    g, beta = lax.optimization_barrier((g.mT, beta.mT))
+    totals = jnp.where(above[:, None], g[:, :, None], 0).sum(axis=3)
     bits = whole_tile(above).reshape(-1, rows, 2, 32).astype(jnp.int32) << jnp.arange(32)
     q, k, v = map(padded, (q, k, v))
     inputs = gpu_chunks.Inputs(
-        q, k, v, whole_tile(totals), whole_tile(beta.mT), whole_tile(bits.sum(axis=3).mT), sources
+        q, k, v, whole_tile(totals), whole_tile(beta), whole_tile(bits.sum(axis=3).mT), sources
     )
-    kernel = functools.partial(gpu_chunks.kernel, rows=rows)
+    shared = gpu_chunks.Shared.of(states.shape[2], runs // len(above), v.dtype)
     out = plgpu.kernel(
-        kernel,
+        functools.partial(gpu_chunks.kernel, rows=rows),
         out_type=jax.ShapeDtypeStruct(v.shape, v.dtype),
-        scratch_types={
-            "shared": gpu_chunks.Shared.of(states.shape[2], runs // len(above), v.dtype)
-        },
+        scratch_types={"shared": shared},
         grid=(len(above) * heads * width // TILE,),
         grid_names=("block",),
         compiler_params=hopper.compiler_params(),
@@ -94,7 +96,7 @@ def replay(updates: Updates, states: States, sources: Array, saves: Saves) -> St
     (runs, _, heads, width), pool = updates.v.shape, jax.new_ref(states)
     shape = states.shape[2], TILE
 
-    def spread(ref: Ref, axis: int) -> Array:
+    def load(ref: Ref, axis: int) -> Array:
         line = plgpu.load(ref, layout=_BY_COLUMN.reduce(1 - axis), optimized=False)
         return _spread(line.astype(jnp.float32), shape, axis)
 
@@ -104,12 +106,10 @@ def replay(updates: Updates, states: States, sources: Array, saves: Saves) -> St
         key_head = lax.div(head, heads // updates.k.shape[2])
 
         def advance(row: Array, state: Array) -> Array:
-            k, v = (
-                spread(updates.k.at[run, row, key_head], 0),
-                updates.v.at[run, row, head, columns],
-            )
+            k = load(updates.k.at[run, row, key_head], axis=0)
+            v = load(updates.v.at[run, row, head, columns], axis=1)
             state *= jnp.exp(updates.g[run, row, head])
-            error = spread(v, 1) - _spread((k * state).sum(axis=0), shape, 1)
+            error = v - _spread((k * state).sum(axis=0), shape, 1)
             return state + k * (error * updates.beta[run, row, head])
 
         def save(n: Array, held: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -16,14 +16,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import delta_prefill, delta_replay, delta_verify
 from pallas_kernels.gated_delta.operands import CARRIED, ZEROS, Saves, Updates
+from specdec.memory import lines
 from specdec.memory.kind import LayerCache, Page, rows_at
+from specdec.memory.lines import Grouped
 from specdec.memory.paged import NOWHERE, PagedView
 from specdec.memory.recurrent import Stateful, page_at
 from specdec.parallel.layout import Layout
-
-type Grouped = Float[Array, "batch rows key_heads channels"]
-type Line = Float[Array, "batch taps_and_rows key_heads channels"]
-"""The last inputs before a run of rows, and then its own."""
 
 _PIECE = 64  # Rows that a pass with no pages solves at once.
 _FORGET = -1e4  # A g that leaves exactly nothing of the state.
@@ -110,14 +108,14 @@ class GatedDelta(Stateful):
             goes_on = jnp.append(False, same & (starts[1:] == ends[:-1]) & (counts[:-1] > 0))
             sources = jnp.where(goes_on, CARRIED, sources)
 
-            line = _chained(stored["recent"], x, sources, counts, saves)
+            line = lines.chained(stored["recent"], x, sources, counts, saves)
             taps = [line[:, n : n + x.shape[1]] for n in range(self.taps)]
             mixed = self._mixed(taps, conv, g, beta, jnp.arange(x.shape[1]) < counts[:, None])
             out, state = delta_prefill(
                 *mixed, stored["state"], sources, saves, implementation=layout.other_kernels
             )
             out = out if order is None else rows_at(out, order.argsort())
-            return out, {"state": state, "recent": _saved(stored["recent"], line, saves)}
+            return out, {"state": state, "recent": lines.saved(stored["recent"], line, saves)}
 
         layout = view.layout
         pages, heads = self._specs(layout), P("dp", None, self._tp(layout))
@@ -136,8 +134,8 @@ class GatedDelta(Stateful):
     ) -> tuple[Array, LayerCache]:
         def local(stored: dict, rows: tuple, conv: Array, sources: Array, ancestry: Array) -> Any:
             x, g, beta = rows
-            line = _behind(stored["recent"], sources, x)
-            taps = [rows_at(line, places) for places in _above(ancestry, self.taps - 1)]
+            line = lines.from_pages(stored["recent"], sources, x)
+            taps = [rows_at(line, places) for places in lines.ancestors(ancestry, self.taps - 1)]
             q, updates = self._mixed([*taps, x], conv, g, beta)
             out = delta_verify(
                 q, updates, stored["state"], sources, ancestry, implementation=layout.other_kernels
@@ -163,8 +161,8 @@ class GatedDelta(Stateful):
             state = delta_replay(
                 updates, stored["state"], sources, saves, implementation=layout.other_kernels
             )
-            line = _behind(stored["recent"], sources, x)
-            return {"state": state, "recent": _saved(stored["recent"], line, saves)}
+            line = lines.from_pages(stored["recent"], sources, x)
+            return {"state": state, "recent": lines.saved(stored["recent"], line, saves)}
 
         layout = view.layout
         pages, heads = self._specs(layout), P("dp", None, self._tp(layout))
@@ -216,44 +214,3 @@ def _route(
     last = jnp.minimum((first + 1) * page_tokens, (starts + counts)[:, None]) - 1
     slots = _slots(pages(tables, jnp.where(last >= begins, last, -1)))
     return _slots(pages(tables, starts - 1)), Saves(jnp.maximum(last - starts[:, None], 0), slots)
-
-
-def _behind(recent: Array, sources: Array, x: Grouped) -> Line:
-    """Lines that begin with what the pages `sources` hold."""
-    before = recent.at[sources].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    return jnp.concatenate([before.astype(x.dtype), x], axis=1)
-
-
-def _saved(recent: Array, line: Line, saves: Saves) -> Array:
-    """Of several runs that save to one page, the last has its say."""
-    slots, places = saves.slots.ravel(), saves.rows[..., None] + 1 + jnp.arange(recent.shape[1])
-    slots = jnp.where(jnp.triu(slots[:, None] == slots, 1).any(axis=1), -1, slots)
-    new = rows_at(line, places.reshape(len(line), -1)).reshape(len(slots), *recent.shape[1:])
-    return recent.at[slots].set(new.astype(recent.dtype), mode="drop", wrap_negative_indices=False)
-
-
-def _chained(recent: Array, x: Grouped, sources: Array, counts: Array, saves: Saves) -> Line:
-    """As `_behind`, where a run may go on from the one before, or from a page that one saved."""
-    (runs, rows), behind = x.shape[:2], recent.shape[1]
-    run, line = jnp.arange(runs), _behind(recent, sources, x)
-    firsts = run * (behind + rows)
-    earlier = (run < run[:, None])[..., None]
-    feeds = earlier & (saves.slots == sources[:, None, None]) & (saves.slots >= 0)
-    ends = jnp.where(feeds, firsts[:, None] + saves.rows + 1, -1).max(axis=(1, 2))
-    ends = jnp.where(sources == CARRIED, jnp.roll(firsts + counts, 1), ends)
-    places = jnp.where(ends < 0, firsts, ends)[:, None] + jnp.arange(behind)
-    for _ in range(behind - 1):  # A run of a few rows hands on inputs that it was handed itself.
-        giver, place = jnp.divmod(places, behind + rows)
-        places = jnp.where(place < behind, places[giver, jnp.minimum(place, behind - 1)], places)
-    return jnp.concatenate([line.reshape(-1, *x.shape[2:])[places], x], axis=1)
-
-
-def _above(ancestry: Bool[Array, "batch nodes nodes"], behind: int) -> list[Array]:
-    """Where in its line each node's `behind` nearest ancestors are, the farthest first."""
-    depths = ancestry.sum(axis=2) - 1
-
-    def at(depth: Array) -> Array:
-        node = (ancestry & (depths[:, None] == depth[..., None])).argmax(axis=2)
-        return behind + jnp.where(depth < 0, depth, node)
-
-    return [at(depths - steps) for steps in range(behind, 0, -1)]

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from pallas_kernels import delta_prefill, delta_replay, delta_verify
+from pallas_kernels import delta_prefill, delta_replay, delta_verify, record_choices
 from pallas_kernels.gated_delta.operands import CARRIED, ZEROS, Saves, Updates
-from tests.kernels.backends import each_backend, pretend_device
+from tests.kernels.backends import BACKENDS, each_backend, pretend_device
 
 WIDTH, SLOTS = 128, 5
 
@@ -128,3 +129,15 @@ def test_lowers_for_cuda_and_writes_the_pool_in_place(rows):
         lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
     in_place = ["output_operand_alias<" in line for line in lines if "@mosaic_gpu" in line]
     assert in_place == ([True] if rows == 64 else [False, True])
+
+
+@pytest.mark.parametrize(("check_vma", "name"), [(False, "mosaic_gpu"), (True, "xla")])
+def test_a_pool_that_ranks_split(check_vma, name):
+    device = AbstractDevice("H200", 132, "gpu")
+    mesh = AbstractMesh((2,), ("rank",), (AxisType.Auto,), abstract_device=device)
+    _, updates, states = make_problem(BACKENDS["gpu"], runs=2, rows=1)
+    route = np.int32([0, 1]), Saves(*np.zeros((2, 2, 1), np.int32))
+    specs = {"in_specs": jax.P("rank"), "out_specs": jax.P("rank"), "check_vma": check_vma}
+    with jax.sharding.use_abstract_mesh(mesh), record_choices() as choices:
+        jax.eval_shape(jax.shard_map(delta_replay, mesh=mesh, **specs), updates, states[:4], *route)
+    assert [choice.name for _, choice in choices] == [name]

@@ -3,7 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import quantize, thin_experts
+from pallas_kernels import quantize, record_choices, thin_experts
+from specdec import Layout
+from specdec.layers.config import MoEConfig
+from specdec.layers.moe import MoE
+from specdec.testing.tiny import randomized
 from tests.kernels.backends import each_backend, pretend_device
 from tests.kernels.streaming_model import running
 from tests.kernels.test_thin_matmul import product
@@ -54,3 +58,16 @@ def test_lowers_for_cuda_and_has_a_gradient():
         text = jax.jit(total).trace(rows, matrices).lower(lowering_platforms=("cuda",)).as_text()
         assert jax.eval_shape(jax.grad(total), rows, matrices).shape == rows.shape
     assert text.count("custom_call @mosaic_gpu") == 2
+
+
+@each_backend(only=lambda backend: backend.implementation == "mosaic_gpu", slow=lambda _: True)
+def test_a_layer_routes_and_mixes_a_few_rows_as_it_does_many(backend):
+    config = MoEConfig(width=WIDTH, experts=EXPERTS, experts_per_token=3, scoring="softmax")
+    layer = randomized(lambda rngs: MoE(config, HIDDEN, rngs=rngs, dtype=backend.dtype))
+    layer.gate.weight[...] = layer.gate.weight[...].at[4:].set(layer.gate.weight[:3])  # ties
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(9, 2, HIDDEN)), backend.dtype)
+    expected = np.asarray(layer(x, Layout(implementation="xla"))[:2], float)
+    with running(backend), record_choices() as choices:
+        found = np.asarray(layer(x[:2], Layout()), float)
+    assert {(name, choice.name) for name, choice in choices} == {("thin_experts", "mosaic_gpu")}
+    assert np.linalg.norm(found - expected) < 2 * backend.tolerance * np.linalg.norm(expected)
