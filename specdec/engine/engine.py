@@ -281,14 +281,21 @@ class Engine:
         models: Any = [old if new is None else self._copied(new) for new, old in pairs]
         self._loop.swap(self._runner.conformed(*models))
 
-    def warm_up(self, requests: int | None = None, *, logprobs: bool = False) -> None:
+    def check_grammar(self, params: SamplingParams) -> None:
+        """Compiles or refuses a grammar now, so that `submit` is quick. Any thread may call it."""
+        self._intake.matcher(params)
+
+    def warm_up(
+        self, requests: int | None = None, *, logprobs: bool = False, grammars: bool = False
+    ) -> None:
         """Compiles prefill and decoding now: for batches of about `requests`, or of every size.
 
         Args:
             logprobs: Also the programs for top, sampled and prompt log-probabilities.
+            grammars: Also those for grammars, with or without such log-probabilities.
         """
         every = range(self.options.batch_size, 0, -1)
-        kinds = [Extras.NONE] + [Extras.LOGPROBS] * logprobs
+        kinds = [Extras.NONE] + [Extras.LOGPROBS] * logprobs + [Extras.GRAMMARS] * grammars
         self._loop.warm_up([whole_number("requests", requests)] if requests else every, kinds)
 
     @outside_any_mesh()

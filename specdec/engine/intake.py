@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from specdec.engine.grammars import Grammars
 from specdec.engine.handoff import Handoff
 from specdec.engine.logprobs import Logprobs
 from specdec.engine.request import Request, Scored
@@ -42,6 +43,15 @@ class Intake:
         self.no_tokenizer = "the model has no tokenizer"
         self._config = _with_eos(runner.weights.models[0].config, tokenizer)
         self._seeds = random.Random(runner.options.seed)
+        self._grammars = Grammars(tokenizer, self._config) if tokenizer else None
+
+    def matcher(self, params: SamplingParams) -> Any:
+        """For its grammar, if it has one."""
+        if params.constraint is None:
+            return None
+        if self._grammars is None:
+            raise SpecdecError(f"{params.constraint[0]} cannot be used, as {self.no_tokenizer}")
+        return self._grammars.matcher(*params.constraint)
 
     def encode(
         self, prompts: Sequence[Prompt], params: Params, settings: Mapping[str, Any]
@@ -177,6 +187,7 @@ class Intake:
         settings = Settings.of(ids, params, self._config, limit or sizes.max_length, greedy_only)
         request = Request(ids, params, settings, self._tokenizer, drafts, handoff, prefill_only)
         request.policy_state = _policy_state(self._runner.arguments.policy_state, handoff)
+        request.matcher = self.matcher(params)
         longest = len(ids) if prefill_only else request.max_length - 1
         if (pages := sizes.pages_for(longest)) > sizes.pages:
             raise SpecdecError(

@@ -117,6 +117,7 @@ class Loop:
             for seat in admitted:
                 self._events.append(Event("admitted", seat.request))
                 with self._failing(seat.request):
+                    seat.request.start_parsing()
                     runner.admit(seat, scheduler.tables)
             if not pieces:
                 break
@@ -169,7 +170,7 @@ class Loop:
             if policy_state is not None:
                 request.policy_state = jax.tree.map(itemgetter(row), policy_state)
             new = Logprobs(logprobs[own])
-            if request.extras:
+            if request.params.wants_details:
                 new.detail(jax.tree.map(itemgetter((row, real[row])), info.details), request.params)
             self._append(seats[slot], tokens[own], new, statuses[row])
         if not self._warned and (info.drafted[info.added > 0] == BROKEN).any():
@@ -210,6 +211,7 @@ class Loop:
 
     def _finish(self, request: Request) -> None:
         request.finish_reason = request.finish_reason or "cancelled"
+        request.matcher = request.parser = None
         self.scheduler.remove(request)
         if request in self.unfinished:
             del self.unfinished[request]

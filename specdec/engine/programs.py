@@ -19,6 +19,7 @@ from specdec.families.target import Target
 from specdec.memory.kind import FOREVER, Caches, Exported, LayerCache, Retention
 from specdec.memory.kv_cache import KVCache
 from specdec.memory.paged import NOWHERE
+from specdec.policy.constrained import Constrained
 from specdec.policy.params import SamplingParams
 from specdec.policy.settings import Settings
 from specdec.round.commit import Info
@@ -38,12 +39,17 @@ class Extras(enum.IntEnum):
 
     NONE = 0
     LOGPROBS = 1
+    GRAMMARS = 2
 
     @classmethod
     def of(cls, params: SamplingParams) -> "Extras":
+        if params.constraint:
+            return cls.GRAMMARS
         return cls.LOGPROBS if params.wants_details else cls.NONE
 
     def added_to(self, state: State) -> State:
+        if self >= Extras.GRAMMARS:
+            state = state.replace(policy=Constrained(state.policy, state.draft_tokens + 1))
         return state.replace(detailed=self >= Extras.LOGPROBS)
 
 

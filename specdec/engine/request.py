@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from specdec.engine.grammars import explained
 from specdec.engine.handoff import Handoff
 from specdec.engine.log import Log
 from specdec.engine.logprobs import Logprobs, TopLogprobs
 from specdec.engine.programs import Extras
 from specdec.engine.result import FinishReason, Result, Score
+from specdec.policy.constrained import Parser
 from specdec.policy.params import SamplingParams
 from specdec.policy.settings import Settings
 from specdec.round.state import Status
@@ -40,6 +44,8 @@ class Request:
         handoff: Another engine's prefill, until this one has taken it in. Or, if `prefill_only`,
             what this engine made.
         policy_state: As of its newest token, so that it can resume.
+        matcher: At the start of its grammar, if it has one.
+        parser: Its place in that grammar, while it is on the device.
         fault: Why it failed on the host.
     """
 
@@ -58,6 +64,8 @@ class Request:
     keys: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None
     policy_state: Any = None
+    matcher: Any = None
+    parser: Parser | None = None
     finish_reason: FinishReason | None = None
     fault: str | None = None
 
@@ -105,6 +113,12 @@ class Request:
         wanted = self.params.prompt_logprobs and self.params.top_logprobs
         return [None, *self.logprobs.scored_top] if wanted else []
 
+    def start_parsing(self) -> None:
+        """Afresh for each stay on the device, whose last calls may have gone unread."""
+        if self.matcher is not None:
+            self.parser = Parser(self.matcher.deep_copy(), self.output, len(self.tokens))
+            self.settings = self.settings.replace(parser=np.int32(self.parser.number))
+
     def append(self, tokens: list[int], logprobs: Logprobs, status: int, version: int) -> None:
         """Takes new tokens, up to any that completes a stop string."""
         before, self.finish_reason = len(self.output), _REASONS.get(status)
@@ -112,6 +126,8 @@ class Request:
             self._output(tokens)
         except Exception as error:  # a tokenizer may raise anything
             self.fail(error)
+        if status == Status.ERROR and self.parser and self.parser.error:
+            self.fault = f"the grammar failed: {explained(self.parser.error)}"
         count = len(self.output) - before
         self.tokens += tokens[:count]
         self.logprobs.extend(logprobs, count)

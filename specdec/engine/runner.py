@@ -153,14 +153,14 @@ class Runner:
         shape = self._decoding(_busiest(seats), demand, _extras(seats))
         work = self.arguments.decode(seats, tables)
         asked = [seat.request.params.draft_tokens for seat in seats]
-        length, timed = self.tuner.plan(shape.width, asked)
+        length, timed = self.tuner.plan(shape, asked)
         if timed:
             jax.block_until_ready(self.state)
         start, planned = time.perf_counter(), shape._replace(draft_tokens=length)
         self.state, reply = self._decode(self.weights, self.state, work, planned)
         if timed and (rounds := reply.read()[1].added.any(axis=1).sum()):
             seconds = agreed(time.perf_counter() - start, self._everywhere)
-            self.tuner.note_time(shape.width, length, seconds / rounds)
+            self.tuner.note_time(shape, length, seconds / rounds)
         return _sent(Call(seats, shape.rounds, reply, draft_tokens=length))
 
     def warm_up(self, tables: np.ndarray, demands: Sequence[int], kinds: Iterable[Extras]) -> None:

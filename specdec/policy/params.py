@@ -1,6 +1,7 @@
 """What a caller may ask of one request."""
 
 import dataclasses
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from specdec.errors import SpecdecError, whole_number
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 256, 1 << 16
 MAX_BIASES, MAX_TOP_LOGPROBS = 300, 20
+MAX_GRAMMAR_CHARACTERS = 100_000
+_CONSTRAINTS = "json_schema", "regex", "grammar"
 _HUGE, _HUGE_BIAS = 1e20, 1e12
 """The first, times any count, logit or bias, is still finite in float32."""
 
@@ -40,6 +43,9 @@ class SamplingParams:
             characters each.
         stop_token_ids: Ids that end the output, besides the model's EOS ids.
         ignore_eos: The model's EOS ids do not end the output.
+        json_schema: The output is JSON that fits it. It is kept as text.
+        regex: The whole output matches it.
+        grammar: The output follows it, in Lark's syntax. At most one of these three may be set.
         draft_tokens: Verifies at most this many drafts deep, of those that a round makes.
         top_logprobs: Reports this many of the likeliest tokens at each place, up to 20.
         sampled_logprobs: Reports each token's log-probability after all these settings too.
@@ -63,6 +69,9 @@ class SamplingParams:
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    grammar: str | None = None
     draft_tokens: int | None = None
     top_logprobs: int = 0
     sampled_logprobs: bool = False
@@ -123,11 +132,37 @@ class SamplingParams:
         object.__setattr__(self, "stop", tuple(self.stop))
         object.__setattr__(self, "stop_token_ids", tuple(map(int, self.stop_token_ids)))
         object.__setattr__(self, "logit_bias", _as_pairs(self.logit_bias))
+        self._check_constraint()
+
+    @property
+    def constraint(self) -> tuple[str, str] | None:
+        """Which of `json_schema`, `regex` and `grammar` is set, and its text."""
+        given = ((name, getattr(self, name)) for name in _CONSTRAINTS)
+        return next((pair for pair in given if pair[1] is not None), None)
 
     @property
     def wants_details(self) -> bool:
         """Whether it asks for log-probabilities beyond those that every request gets."""
         return bool(self.top_logprobs or self.sampled_logprobs or self.prompt_logprobs)
+
+    def _check_constraint(self) -> None:
+        if isinstance(self.json_schema, Mapping):
+            try:
+                text = json.dumps(dict(self.json_schema), ensure_ascii=False, separators=(",", ":"))
+            except (TypeError, ValueError, RecursionError) as error:
+                raise SpecdecError(f"json_schema is not JSON: {error}") from None
+            object.__setattr__(self, "json_schema", text)
+        if self.constraint is None:
+            return
+        name, text = self.constraint
+        if sum(getattr(self, one) is not None for one in _CONSTRAINTS) > 1:
+            raise SpecdecError(f"give only one of {', '.join(_CONSTRAINTS)}")
+        if not isinstance(text, str):
+            kinds = "a dict or text" if name == "json_schema" else "text"
+            raise SpecdecError(f"{name} must be {kinds}, got {text!r:.80}")
+        whole_number(f"the length of {name}", len(text), 0, MAX_GRAMMAR_CHARACTERS)
+        if self.ignore_eos or self.min_new_tokens:
+            raise SpecdecError(f"{name} ends the output itself: no ignore_eos or min_new_tokens")
 
 
 def _as_pairs(given: Any) -> tuple[tuple[int, float], ...]:
@@ -164,6 +199,9 @@ class SamplingKeywords(TypedDict, total=False):
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
     ignore_eos: bool
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    grammar: str | None
     draft_tokens: int | None
     top_logprobs: int
     sampled_logprobs: bool

@@ -36,6 +36,8 @@ class Settings(struct.PyTreeNode):
     stop_ids: Int[Array, "batch stops"]
     draft_tokens: Int[Array, "batch"]
     top_logprobs: Int[Array, "batch"]
+    parser: Int[Array, "batch"]
+    """The number of the `Parser` that follows its grammar, or 0."""
     greedy_only: bool = struct.field(pytree_node=False, default=False)
     """Promises that no row samples or is penalised, so that neither is compiled."""
 
@@ -102,6 +104,7 @@ class Settings(struct.PyTreeNode):
             "stop_ids": _padded(stops, MAX_STOP_IDS, np.int32(-1)),
             "draft_tokens": np.int32(min(drafts, _NO_LIMIT)),
             "top_logprobs": np.int32(params.top_logprobs),
+            "parser": np.int32(0),
         }
         return cls(**fields, greedy_only=greedy_only)
 

@@ -60,8 +60,8 @@ def init(
             f"init needs a positive multiple of {shards * microbatches} prompts (dp × microbatches)"
             f" and as many params, got {batch} and {len(params)}"
         )
-    if any(one.prompt_logprobs for one in params):
-        raise SpecdecError("prompt_logprobs needs an Engine")
+    if any(one.prompt_logprobs or one.constraint for one in params):
+        raise SpecdecError("prompt_logprobs, json_schema, regex and grammar need an Engine")
     config, depth = target.config, resolve_draft_tokens(drafter, draft_tokens)
     pairs = zip(prompts, params, strict=True)
     rows = [Settings.of(*pair, config, config.max_length, greedy_only) for pair in pairs]

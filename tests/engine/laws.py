@@ -16,7 +16,9 @@ def markov_engine(vocab, tree=False, tokenizer=None, **options):
     """With its target's logits after each token."""
     table, guesses = np.random.default_rng(0).normal(0, 0.7, (2, vocab, vocab))
     drafter = Tree(_Guessing(Markov(guesses)), 2, 5) if tree else _Guessing(Markov(guesses))
-    options |= {"batch_size": 256, "prefill_tokens": 64 * 256, "page_size": 8, "max_length": 8}
+    # Each call takes a whole batch to its end, so that one shape of chunk is compiled.
+    options |= {"batch_size": 250, "prefill_tokens": 64 * 250, "rounds_per_call": TOKENS}
+    options |= {"overlap": False, "page_size": 8, "max_length": 8}
     return Engine(Markov(table), drafter, tokenizer, **options), table
 
 
