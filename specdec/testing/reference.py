@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from specdec.drafters.base import Committed, Context, Drafter
+from specdec.drafters.base import Carry, Committed, Context, Drafter
 from specdec.errors import SpecdecError
 from specdec.families.target import Target
 from specdec.memory.dense import DenseView
-from specdec.memory.kind import LayerCache
+from specdec.memory.kind import Caches, LayerCache
 from specdec.memory.paged import NOWHERE
+from specdec.memory.recurrent import Stateful
 from specdec.memory.view import Entries, View
 from specdec.policy.draft import Draft
 from specdec.policy.params import SamplingParams
@@ -97,8 +98,25 @@ def _draft(
     out, targets = target(tokens, DenseView.over(rows), target.empty_caches(), drafter.taps)
     whole = _InPlaceView.at(0, rows, size)
     committed = Committed(whole, tokens, jnp.roll(tokens, -1, axis=1), out.features, lengths - 1)
-    carry, caches = drafter.extend(target, drafter.empty_caches(), committed)
+    if any(isinstance(memory, Stateful) for memory in drafter.memories):
+        carry, caches = _row_by_row(target, drafter, committed, size)
+    else:
+        carry, caches = drafter.extend(target, drafter.empty_caches(), committed)
     viewing, caches = (targets_view, targets) if drafter.reads_target else (view, caches)
     context = Context(tokens, lengths, draft_tokens, settings, viewing, no_tree)
     draft, _ = drafter.propose(target, caches, carry, context)
     return draft.checked(target.config.vocab_size, draft_tokens)
+
+
+def _row_by_row(
+    target: Target, drafter: Drafter, rows: Committed, size: int
+) -> tuple[Carry, Caches]:
+    """Stops at the last committed row: a state would take in the padding too."""
+
+    def extend(index: Array | int, held: tuple[Carry, Caches]) -> tuple[Carry, Caches]:
+        given = rows.tokens, rows.next_tokens, rows.features
+        tokens, following, features = jax.tree.map(lambda x: x[:, index, None], given)
+        one = Committed(_InPlaceView.at(index, 1, size), tokens, following, features, 0 * rows.last)
+        return drafter.extend(target, held[1], one)
+
+    return jax.lax.fori_loop(1, rows.last[0] + 1, extend, extend(0, (None, drafter.empty_caches())))
