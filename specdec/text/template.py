@@ -38,12 +38,11 @@ class Template:
             chat = self._with_calls_it_takes(chat, options)
         text = self._apply(chat, options, ending)
         # Some write the system message only beside a last user's turn, which inference has.
-        for index, message in enumerate(chat if ending != "closed" else ()):
-            if message["role"] not in ("user", "assistant") and str(message["content"]) not in text:
-                other = [*chat[:index], message | {"content": HOLE}, *chat[index + 1 :]]
-                if self._apply(other, options, ending) == text:
-                    role = f"{message['role']!r:.40}"
-                    raise SpecdecError(f"the chat template leaves out the message of role {role}")
+        for index in self._unseen(chat, text, options, ending) if ending != "closed" else ():
+            other = [*chat[:index], chat[index] | {"content": HOLE}, *chat[index + 1 :]]
+            if self._apply(other, options, ending) == text:
+                role = f"{chat[index]['role']!r:.40}"
+                raise SpecdecError(f"the chat template leaves out the message of role {role}")
         return text
 
     def as_rendered(self, text: str) -> str | None:
@@ -73,6 +72,17 @@ class Template:
         starts = {_first_mark(x) for one in heads for x in (one, one.removeprefix(bos))} - {""}
         handover = asking[: shared_length(asking, answered or asking)].strip()
         return tuple(starts), handover, bos if head.startswith(bos) else ""
+
+    def _unseen(self, chat: Chat, text: str, options: ChatOptions, ending: Ending) -> list[int]:
+        """The messages that `text` may lack. One more rendering clears all that it only alters."""
+        marks = {
+            index: f"{HOLE}{index}{HOLE}"
+            for index, message in enumerate(chat)
+            if message["role"] not in ("user", "assistant") and str(message["content"]) not in text
+        }
+        marked = [x | {"content": marks[n]} if n in marks else x for n, x in enumerate(chat)]
+        found = self._tried(marked, options, ending) if marks else ""
+        return [index for index, mark in marks.items() if mark not in found]
 
     def _with_calls_it_takes(self, chat: Chat, options: ChatOptions) -> Chat:
         """Most templates need text as content, but some write calls only where there is none."""
