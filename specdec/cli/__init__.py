@@ -13,11 +13,11 @@ from typing import NoReturn
 
 import jax
 
-from specdec.cli import bench, generate, train
+from specdec.cli import bench, evaluate, generate, serve, train
 from specdec.cli.output import harmless, one_line
 from specdec.errors import SpecdecError
 
-_COMMANDS = {"generate": generate, "train": train, "bench": bench}
+_COMMANDS = {"generate": generate, "train": train, "bench": bench, "serve": serve, "eval": evaluate}
 _COMPILED_BYTES = 1 << 30
 """The most that the compilation cache keeps. The least recently used programs go first."""
 
