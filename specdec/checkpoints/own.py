@@ -14,6 +14,7 @@ from specdec.checkpoints.tensors import whole
 from specdec.checkpoints.weights import Place, check_tensors, on_device, on_host, rounded
 from specdec.drafters.base import Drafter
 from specdec.families.target import TargetConfig
+from specdec.layers.quantization import dequantized
 
 ARCHITECTURE = "SpecdecOwnDrafter"
 
@@ -30,7 +31,7 @@ def write(drafter: Drafter, target: TargetConfig) -> dict[str, Any]:
 
 def tensors(drafter: Drafter, dtype: DTypeLike | None) -> dict[str, np.ndarray]:
     """Every array, be it a parameter, another variable or a random key."""
-    named = _named(nnx.state(drafter))
+    named = _named(dequantized(nnx.state(drafter)))
     return {name: rounded(name, on_host(_plain(x)), dtype) for name, x in named.items()}
 
 

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 _E4M3 = jnp.float8_e4m3fn
 _ELEMENTS = {"e4m3": _E4M3, "e2m1": jnp.float4_e2m1fn}
 _PART = r"(weight|_proj)_(scale|scale_inv|scale_2|global_scale|packed|shape|blocks|scales)$"
-_OF_ACTIVATIONS = r".*\.((input|input_global|output|activation|q|k|v|kv)_scale|input_zero_point)"
-"""Activations and the cache are not quantised, so their scales go unused."""
+ACTIVATION_SCALE = r".*\.((input|input_global|output|activation|q|k|v|kv)_scale|input_zero_point)"
+"""Matches those of activations and of the cache, which go unused."""
 
 
 @dataclass(frozen=True)
@@ -121,8 +121,7 @@ def with_scales(stored: Mapping[str, np.ndarray], grains: Grains) -> dict[str, "
 
     This goes by the tensors that are there, since configs misstate which layers they leave out.
     """
-    left = {name: x for name, x in stored.items() if not re.fullmatch(_OF_ACTIVATIONS, name)}
-    weights = dict.fromkeys(map(weight_name, left))
+    left, weights = dict(stored), dict.fromkeys(map(weight_name, stored))
     found = {name: x for name in weights if (x := _Parts(name, left).matrix(grains))}
     return {**left, **found}
 

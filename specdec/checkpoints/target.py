@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,15 @@ from specdec.checkpoints import multimodal
 from specdec.checkpoints.folder import check_writable, read_config, write_folder
 from specdec.checkpoints.source import Source, find
 from specdec.checkpoints.tensors import Tensor, Transposed, read_tensors, same
-from specdec.checkpoints.weights import Place, Spelling, fill, listed, named_tensors, weight_type
+from specdec.checkpoints.weights import (
+    Place,
+    Spelling,
+    fill,
+    gathered,
+    listed,
+    named_tensors,
+    weight_type,
+)
 from specdec.drafters.mtp import MTP
 from specdec.errors import CheckpointError
 from specdec.families.family import HEAD, Family
@@ -125,6 +134,23 @@ def save_target(target: Target, folder: Source, *, mtp: MTP | None = None) -> Pa
     if mtp is not None:
         tensors |= mtp_format.tensors_inside(mtp, target)
     return write_folder(folder, config, tensors)
+
+
+def by_path(target: Target, arrays: dict[str, Any]) -> dict[str, Any]:
+    """Some of a model's weights, from their published names to their paths in `target`."""
+    model = target.config
+    if model.family not in FAMILIES or type(model) is TargetConfig:
+        return arrays
+    family = FAMILIES[model.family]
+    wanted = {name: x for name, x in arrays.items() if not re.fullmatch(family.unused(model), name)}
+    tensors = _as_multiplied(wanted, family)
+    spelling = _spelling(family, tensors)
+    head, embedding = spelling(HEAD), spelling(family.embedding)
+    if head in tensors and getattr(target, HEAD.removesuffix(".weight"), None) is None:
+        tied = tensors.pop(head)
+        if tensors.setdefault(embedding, tied) is not tied and not same(tensors[embedding], tied):
+            raise CheckpointError(f"{head} differs from {embedding}, but this model ties them")
+    return gathered(target, tensors, spelling)
 
 
 def _own_tensors(folder: Path, config: JsonConfig, model: TargetConfig) -> dict[str, Tensor]:

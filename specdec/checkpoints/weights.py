@@ -6,6 +6,7 @@ or stacked with each gate above its up. A matrix that is stored quantised stays 
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import itemgetter
@@ -22,8 +23,13 @@ from jax.typing import DTypeLike
 from pallas_kernels import QuantizedMatrix
 from pallas_kernels.quantized import Element, Matrix
 from pallas_kernels.rounding import Scheme, quantize
-from specdec.checkpoints.quantized import Quantized, joined
+<<<<<<< ours
+from specdec.checkpoints.quantized import ACTIVATION_SCALE, Quantized, joined
 from specdec.checkpoints.tensors import Half, Stacked, Tensor, Transposed
+=======
+from specdec.checkpoints.quantized import Quantized, joined
+from specdec.checkpoints.tensors import Half, Stacked, Tensor, Transposed, whole
+>>>>>>> theirs
 from specdec.errors import CheckpointError
 from specdec.layers.moe import PerExpert, TurnedStack
 from specdec.layers.quantization import is_worth_rounding, matrices, widen
@@ -84,11 +90,25 @@ def fill[M: nnx.Module](
     return module
 
 
+def gathered(module: nnx.Module, tensors: Mapping[str, Any], spelling: Spelling) -> dict[str, Any]:
+    """The weights that some arrays hold, by path. Those that make no weight keep their names."""
+    found, used = {}, set()
+    for path, weight in _weights(module).items():
+        stored = _stored(spelling(path), weight, tensors)
+        if any(name in tensors for name in stored.names):
+            given = {name: tensors[name] for name in stored.names if name in tensors}
+            check_tensors(given, dict.fromkeys(stored.names, (stored.shape, weight.dtype)), path)
+            found[path] = whole(stored.join(list(given.values())))
+            used |= given.keys()
+    return found | {name: x for name, x in tensors.items() if name not in used}
+
+
 def check_tensors(
     tensors: Mapping[str, Tensor], expected: Mapping[str, tuple[Any, Any]], where: object
 ) -> None:
-    """`expected` has each tensor's shape and type. Any floating type stands for any other."""
-    unknown = {name for name in tensors.keys() - expected.keys() if not name.endswith(_DERIVED)}
+    """`expected` has each tensor's shape and type. Floats of 16 bits or more stand for any."""
+    spare = (name for name in tensors.keys() - expected.keys() if not name.endswith(_DERIVED))
+    unknown = {name for name in spare if not re.fullmatch(ACTIVATION_SCALE, name)}
     problems = {"missing": expected.keys() - tensors.keys(), "unknown": unknown}
     if found := [f"{kind} {listed(group)}" for kind, group in problems.items() if group]:
         raise CheckpointError(f"{where}: {'; '.join(found)}")
@@ -96,7 +116,9 @@ def check_tensors(
         tensor = tensors[name]
         if tensor.shape != shape:
             raise CheckpointError(f"{where}: {name} has shape {tensor.shape}, but needs {shape}")
-        if jnp.issubdtype(tensor.dtype, jnp.floating) != jnp.issubdtype(dtype, jnp.floating):
+        is_float = jnp.issubdtype(tensor.dtype, jnp.floating)
+        lacks_scale = is_float and tensor.dtype.itemsize == 1 and tensor.dtype != dtype
+        if lacks_scale or is_float != jnp.issubdtype(dtype, jnp.floating):
             raise CheckpointError(f"{where}: {name} has the unsupported type {tensor.dtype}")
 
 

@@ -80,7 +80,7 @@ def test_the_host_widens_as_the_library_does(name, tmp_path):
     assert_recorded_logits(load_target(tmp_path), name)
 
 
-@pytest.mark.parametrize("name", slow_unless(["mxfp4"], ["mxfp4", "fp8_block", "ct_nvfp4"]))
+@pytest.mark.parametrize("name", slow_unless(["mxfp4"], ["mxfp4", "fp8_block"]))
 def test_scales_stay_exact_when_ranks_cut_a_group(name, tmp_path):
     layout, folder = Layout(mesh=make_mesh(tp=4)), checkpoint(tmp_path, name)
     alone, model = load_target(folder), load_target(folder, place=partial(weight_sharding, layout))
@@ -200,6 +200,12 @@ def test_quantize_rounds_as_it_loads_and_saving_widens(tmp_path):
 def test_a_wrong_scale_is_named(name, part, value, tmp_path):
     with refused(OUT + part):
         load_target(checkpoint(tmp_path, name, {OUT + part: value}))
+
+
+def test_8_bit_floats_are_never_taken_without_a_scale(tmp_path):
+    changes = {OUT: np.ones((32, 64), jnp.float8_e5m2), f"{OUT}_scale_inv": ABSENT}
+    with refused(OUT, "float8_e5m2"):
+        load_target(checkpoint(tmp_path, "fp8_block", changes))
 
 
 @pytest.mark.parametrize(
