@@ -23,13 +23,8 @@ from jax.typing import DTypeLike
 from pallas_kernels import QuantizedMatrix
 from pallas_kernels.quantized import Element, Matrix
 from pallas_kernels.rounding import Scheme, quantize
-<<<<<<< ours
 from specdec.checkpoints.quantized import ACTIVATION_SCALE, Quantized, joined
-from specdec.checkpoints.tensors import Half, Stacked, Tensor, Transposed
-=======
-from specdec.checkpoints.quantized import Quantized, joined
 from specdec.checkpoints.tensors import Half, Stacked, Tensor, Transposed, whole
->>>>>>> theirs
 from specdec.errors import CheckpointError
 from specdec.layers.moe import PerExpert, TurnedStack
 from specdec.layers.quantization import is_worth_rounding, matrices, widen
