@@ -76,7 +76,7 @@ def test_the_host_widens_as_the_library_does(name, tmp_path):
     config = Recording.load(f"quantized/{name}").config
     tensors = read_tensors(checkpoint(tmp_path / "small", name), JsonConfig(config))
     plain = changed(config, {"quantization_config": ABSENT})
-    write_checkpoint(tmp_path, plain, {key: whole(x).copy() for key, x in tensors.items()})
+    write_checkpoint(tmp_path, plain, {key: np.array(whole(x)) for key, x in tensors.items()})
     assert_recorded_logits(load_target(tmp_path), name)
 
 
