@@ -52,8 +52,10 @@ def has_mtp(source: Source) -> bool:
     False
     """
     folder = find(source).fetch_weights()
-    names, depth = tensor_names(folder), read_config(folder).count("num_hidden_layers", -1)
-    return is_among(names, depth) or any(name.startswith(_APART) for name in names)
+    names, config = tensor_names(folder), read_config(folder)
+    if _is_apart(config.text("model_type", "")):
+        return any(name.startswith(_APART) for name in names)
+    return is_among(names, config.count("num_hidden_layers", -1))
 
 
 def is_among(names: Iterable[str], depth: int) -> bool:
@@ -87,7 +89,7 @@ def load_mtp(
         )
     if read_layers(config, family_name(config)) != model.layer_settings:
         raise config.error("this MTP layer was made for another target: the layers differ")
-    own = re.compile(re.escape(spelling("")) + r"(?!layers\.[1-9])")
+    own = re.compile(re.escape(spelling("")) + r"(?!layers\.[1-9])")  # of several, the first
     tensors = read_tensors(folder, config, lambda name: bool(own.match(name)))
 
     # DeepSeek stores the target's embedding and head again: gigabytes that need not be loaded.
@@ -101,7 +103,7 @@ def load_mtp(
         own_embedding=spelling(EMBEDDING) in tensors,
         own_head=spelling(HEAD) in tensors,
     )
-    where = f"the {_APART}* tensors" if _is_apart(model) else f"layer {model.depth}"
+    where = f"the {_APART}* tensors" if _is_apart(model.family) else f"layer {model.depth}"
     notes = [f"MTP, from {where} of the target's checkpoint", _TAP, *borrowing_notes(vocab)]
     if (count := config.count("mtp_num_hidden_layers", layer_count(config))) > 1:
         notes.append(f"applies the first of {count} MTP layers at every depth")
@@ -132,7 +134,7 @@ def sharing_keys(mtp: MTPConfig) -> dict[str, Any]:
 
 def keys_inside(mtp: MTP | None, model: TargetConfig) -> dict[str, Any]:
     """What a target's config says of the layer that is saved with it, if one is."""
-    count = "mtp_num_hidden_layers" if _is_apart(model) else "num_nextn_predict_layers"
+    count = "mtp_num_hidden_layers" if _is_apart(model.family) else "num_nextn_predict_layers"
     return {count: 0} if mtp is None else {count: 1} | sharing_keys(mtp.config)
 
 
@@ -150,8 +152,8 @@ def _prefix(depth: int) -> str:
     return f"model.layers.{depth}."
 
 
-def _is_apart(model: TargetConfig) -> bool:
-    return model.family in FAMILIES and FAMILIES[model.family].mtp_apart
+def _is_apart(family: str) -> bool:
+    return family in FAMILIES and FAMILIES[family].mtp_apart
 
 
 def _spelling(model: TargetConfig) -> Spelling:
@@ -162,4 +164,4 @@ def _spelling(model: TargetConfig) -> Spelling:
     def as_a_layer(path: str) -> str:
         return _prefix(model.depth) + _RENAMED.get(path, path.removeprefix("layer."))
 
-    return apart if _is_apart(model) else as_a_layer
+    return apart if _is_apart(model.family) else as_a_layer

@@ -32,10 +32,9 @@ class GQA(nnx.Module):
     ):
         self.config = config
         width = config.head_dim
+        queries = config.heads * width * (2 if config.gated else 1)
         linear = partial(Linear, rngs=rngs, dtype=dtype)
-        self.q_proj = linear(
-            inputs, config.heads * width * (1 + config.gated), bias=config.qkv_bias
-        )
+        self.q_proj = linear(inputs, queries, bias=config.qkv_bias)
         self.k_proj = linear(inputs, config.kv_heads * width, bias=config.qkv_bias)
         self.v_proj = linear(inputs, config.kv_heads * width, bias=config.qkv_bias)
         self.o_proj = linear(config.heads * width, outputs, bias=config.out_bias)

@@ -66,6 +66,10 @@ def test_an_mtp_layer_is_saved_under_the_published_names(name, tmp_path):
     assert not has_mtp(save_target(target, tmp_path))
 
 
+def test_in_another_family_those_names_are_no_mtp_layer(tmp_path):
+    assert not has_mtp(write(tmp_path, "qwen3", {"mtp.fc.weight": np.ones((32, 64), "f")}))
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -180,7 +184,7 @@ def test_the_27b_models_snapshots_are_few_and_within_the_budget(real):
     def caches(*models):
         sizes = Sizes.of(*models, options)
         pages = {pool.retention: pool.pages for pool in sizes.pools}
-        assert pages[models[0].memories[0].retention] <= 6 * sizes.slots
+        assert pages[models[0].memories[0].retention] <= 4 * sizes.slots
         assert sizes.pages * sizes.page_tokens > 32_768
         return [allocated(model, pages.get) for model in models]
 
