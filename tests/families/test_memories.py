@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from specdec import Handoff, SamplingParams, Tree, make_mesh
+from specdec import Handoff, ModelDrafter, SamplingParams, Tree, make_mesh
 from specdec.testing import checks, tiny_drafter, tiny_target
 from specdec.testing.reference import reference_logits
 from specdec.train import Example, Recipe, fit
@@ -121,3 +121,12 @@ def test_a_drafter_learns_from_packed_texts(family, method):
     options = {"held_back": 0, "devices": jax.devices()[:1], "report_every": 10}
     first, *_, last = fit(models(family)[0], examples, recipe, **options)[1]
     assert last.loss < 0.8 * first.loss
+
+
+@pytest.mark.slow
+def test_a_hybrid_drafts_as_a_small_model_and_its_rejected_guesses_leave_no_trace():
+    target, small = models("qwen3_5")[0], tiny_target("qwen3_5", vocab_size=VOCAB, seed=1)
+    drafter = Scripted(ModelDrafter(small), target, PROMPTS, script=(0, 3, 1, 3, 0, 2, 3))
+    results = engine_for(target, drafter, **SIZES).generate(PROMPTS, PARAMS)
+    assert accepted_counts(results) == {0, 1, 2, 3}
+    checks.assert_drafts_match_reference(target, drafter.inner, results, 3, ATOL)

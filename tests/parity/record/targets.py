@@ -102,7 +102,7 @@ HYBRID = GQA | {
     "linear_value_head_dim": 10,
 }
 QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
-QWEN_EXPERTS |= {"shared_expert_intermediate_size": 20}
+QWEN_EXPERTS |= {"shared_expert_intermediate_size": 18}
 QWEN_3_5 = HYBRID | {
     "attn_output_gate": True,
     "mamba_ssm_dtype": "float32",
