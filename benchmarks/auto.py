@@ -7,6 +7,7 @@ one untimed run in which to settle.
 """
 
 import argparse
+import gc
 import itertools
 import time
 from collections import Counter
@@ -46,6 +47,7 @@ def prepare(args: argparse.Namespace, batch: int) -> Measure:
     plain.warm_up(batch)
 
     def run(engine: specdec.Engine, **settings: Any) -> tuple[int, float, list[specdec.Result]]:
+        gc.collect()  # or a full collection would fall into one arm's time
         start = time.perf_counter()
         results = engine.generate(prompts, max_new_tokens=args.tokens, progress=False, **settings)
         return sum(len(x.token_ids) for x in results), time.perf_counter() - start, results

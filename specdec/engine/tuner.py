@@ -6,6 +6,8 @@ It never depends on a draft that is yet to be judged, or that was not, and so sa
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from statistics import median_low
 from typing import Literal, NamedTuple
 
 import jax
@@ -21,10 +23,11 @@ _LONGEST = 7
 _MEMORY = 512
 """The rounds over which acceptance is remembered."""
 _SAMPLES = 3
+"""Of each cost. Any one may have been disturbed."""
 _TRYING = 0.01
 """The share of time that may be lost to trying other lengths again."""
-_PAUSE = 0.2
-"""About what it costs, in calls, that two are timed and so overlap with nothing."""
+_PAUSE = 0.5
+"""About what it costs, in calls, that three are timed and so overlap with nothing."""
 
 
 def draft_lengths(drafter: Drafter, wanted: int | Literal["auto"] | None) -> tuple[int, ...]:
@@ -42,76 +45,110 @@ class Plan(NamedTuple):
     """Whether the call should run alone, and its time be reported."""
 
 
+@dataclass
+class _Trial:
+    """Calls of two lengths in turn: best, rival, best."""
+
+    best: int
+    rival: int
+    cold: bool
+    """A program's first run is slow, so a new rival's trial starts with a turn that is dropped."""
+    seconds: list[float] = field(default_factory=list)
+
+    @property
+    def next(self) -> int:
+        return self.rival if len(self.seconds) % 2 else self.best
+
+    @property
+    def ratios(self) -> list[float]:
+        """Of the rival's time to the best's, once all the calls are in. A new rival has two."""
+        times = self.seconds[2 * self.cold :]
+        if len(times) < 3 + 2 * self.cold:
+            return []
+        return [2 * times[i] / (times[i - 1] + times[i + 1]) for i in range(1, len(times), 2)]
+
+
 class Tuner:
     """Climbs from the usual length to the best, and goes on trying its rivals now and then.
 
-    A length is compiled and timed only once it is a rival of the best, for each kind of call.
+    A call's time also depends on its contexts, which change. So a rival is timed between two calls
+    of the best length, and only the ratio is kept. Each kind of call has its own ratios.
     """
 
     def __init__(self, drafter: Drafter, wanted: int | Literal["auto"] | None):
         self.lengths = draft_lengths(drafter, wanted)
         self._usual = resolve_draft_tokens(drafter, None)
-        self._seconds: dict[tuple[Hashable, int], deque[float]] = defaultdict(
-            lambda: deque(maxlen=_SAMPLES)
-        )
+        self._costs: dict[Hashable, dict[int, deque[float]]] = defaultdict(dict)
+        self._trials: dict[Hashable, _Trial] = {}
+        self._savings = dict.fromkeys(self.lengths, 0.0)
         self._reached, self._kept = np.zeros((2, self.lengths[-1]))
         self._tokens = self._idle = 0.0
-        self._savings, self._tried = dict.fromkeys(self.lengths, 0.0), False
 
     def plan(self, kind: Hashable, asked: Sequence[int | None]) -> Plan:
-        """A call is as long as any request `asked` for. Each `kind` has its own costs."""
+        """A call is as long as any of its requests `asked` for."""
         least = max((n for n in asked if n is not None), default=0)
         allowed = [n for n in self.lengths if n >= least]
         if len(allowed) == 1 or None not in asked:
             return Plan(allowed[0], timed=False)
+        if (trial := self._trials.pop(kind, None)) and min(trial.best, trial.rival) >= least:
+            self._trials[kind] = trial
+            return Plan(trial.next, timed=True)
 
-        # A program's first run is slow, and any other may be disturbed: the least time counts.
-        usual = max(self._usual, allowed[0])
-        known = [n for n in allowed if len(self._seconds[kind, n]) == _SAMPLES]
-        best = min(known, key=lambda n: self._seconds_a_token(kind, n), default=usual)
-        place = allowed.index(best)
+        costs, usual = self._costs[kind], max(self._usual, allowed[0])
+        if not costs:
+            costs[usual] = deque([1.0], _SAMPLES)
+        prices = {n: self._rounds_a_token(n) * median_low(costs[n]) for n in costs}
+        best = min((n for n in allowed if n in prices), key=prices.__getitem__, default=None)
+        if best is None:  # Requests' own lengths rule out all that could be compared with.
+            return Plan(usual, timed=False)
+
         # Drafting has a cost of its own, so no drafts can win though one draft loses to several.
-        ends = allowed[0] if place else usual
-        rivals = list(dict.fromkeys([best, *allowed[max(place - 1, 0) : place + 2], ends]))
-        if unknown := [n for n in rivals if n not in known]:
-            return Plan(unknown[0], timed=True)
+        place = allowed.index(best)
+        near = {*allowed[max(place - 1, 0) : place + 2], allowed[0] if place else usual}
+        for rival in (rivals := sorted(near - {best}, key=lambda n: abs(n - best))):
+            self._savings[rival] += _TRYING / len(rivals)
+            # A great loss may be a wrong one, and must not put off the next trial for ever.
+            loss = min(prices.get(rival, 0) / prices[best] - 1, 1)
+            if rival not in costs or self._savings[rival] >= loss + _PAUSE:
+                self._savings[rival], self._trials[kind] = (
+                    0,
+                    _Trial(best, rival, rival not in costs),
+                )
+                return self.plan(kind, asked)
+        return Plan(best, timed=False)
 
-        for rival in rivals[1:]:
-            self._savings[rival] += _TRYING / len(rivals[1:])
-            loss = self._seconds_a_token(kind, rival) / self._seconds_a_token(kind, best) - 1
-            if self._savings[rival] >= min(loss, 1) + _PAUSE:  # a great loss may be a wrong one
-                self._savings[rival], self._tried = 0, True
-                return Plan(rival, timed=True)
-        # Costs drift as contexts grow, so the best is timed after each rival that is.
-        timed, self._tried = self._tried, False
-        return Plan(best, timed)
+    def note_time(self, kind: Hashable, seconds_a_round: float) -> None:
+        trial, costs = self._trials[kind], self._costs[kind]
+        trial.seconds.append(seconds_a_round)
+        if ratios := trial.ratios:
+            samples = costs.setdefault(trial.rival, deque(maxlen=_SAMPLES))
+            samples.extend(median_low(costs[trial.best]) * ratio for ratio in ratios)
+            del self._trials[kind]
 
-    def note_time(self, kind: Hashable, length: int, seconds_a_round: float) -> None:
-        self._seconds[kind, length].append(seconds_a_round)
+    def note_output(self, length: int, added: Int[np.ndarray, "rows rounds"], queued: bool) -> None:
+        """Takes the tokens that each round of a call added, in rows with no length set.
 
-    def note_output(self, length: int, added: Int[np.ndarray, "requests rounds"]) -> None:
-        """Takes the tokens that each round of a call added, to requests with no length set."""
-        added = added[added.any(axis=1)][:, added.any(axis=0)]
+        A row that stands idle costs time only if other requests are `queued`.
+        """
+        added = added[:, added.any(axis=0)]
         fading, counts = (1 - 1 / _MEMORY) ** added.shape[1], added.reshape(-1, 1)
         drafts = np.arange(len(self._kept))
         self._reached = fading * self._reached + (counts > drafts).sum(axis=0) * (drafts < length)
         self._kept = fading * self._kept + (counts > drafts + 1).sum(axis=0)
         self._tokens = fading * self._tokens + counts.sum()
-        self._idle = fading * self._idle + (counts == 0).sum()
+        self._idle = fading * self._idle + queued * (counts == 0).sum()
 
-    def _seconds_a_token(self, kind: Hashable, length: int) -> float:
-        """A request that ends leaves its row idle until the call does, whatever the length."""
-        rounds = 1 / self._acceptance_length(length) + self._idle / max(self._tokens, 1)
-        return rounds * min(self._seconds[kind, length])
+    def _rounds_a_token(self, length: int) -> float:
+        """A draft that was seldom reached is taken to fare like the one before it.
 
-    def _acceptance_length(self, length: int) -> float:
-        """A draft that was seldom reached is taken to fare like the one before it."""
-        total, survival, chance = 1.0, 1.0, 0.7
+        A request that ends leaves its row idle for some rounds, whatever the length.
+        """
+        tokens, survival, chance = 1.0, 1.0, 0.7
         for kept, reached in zip(self._kept[:length], self._reached, strict=False):
             chance = (kept + chance) / (reached + 1)
             survival *= chance
-            total += survival
-        return total
+            tokens += survival
+        return 1 / tokens + self._idle / max(self._tokens, 1)
 
 
 def agreed(seconds: float, everywhere: jax.sharding.Sharding) -> float:

@@ -23,8 +23,9 @@ def simulate(tuner, cost, chance, calls, rows=1):
         kept = np.cumprod(rng.random((rows, ROUNDS, length)) < chance, axis=-1).sum(axis=-1)
         if timed:  # noise only ever slows a call, and compiling slows the first
             first = 1 if length in chosen else 500
-            tuner.note_time(rows, length, first * cost(length) * (1 + rng.exponential(0.02)))
-        tuner.note_output(length, 1 + kept)
+            load = 1 + min(len(chosen), 60) / 20  # as the batch fills and its contexts grow
+            tuner.note_time(rows, first * load * cost(length) * (1 + rng.exponential(0.02)))
+        tuner.note_output(length, 1 + kept, queued=False)
         chosen.append(length)
     return chosen, rate(chosen, cost, chance)
 
@@ -33,10 +34,11 @@ def rate(lengths, cost, chance):
     return sum(chance**j for n in lengths for j in range(n + 1)) / sum(map(cost, lengths))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("chance", "rows"), [(0.0, 1), (0.5, 64), (0.65, 1), (0.9, 8)])
 @pytest.mark.parametrize("cost", COSTS.values(), ids=COSTS)
 def test_it_comes_close_to_the_best_fixed_length(cost, chance, rows):
-    _, found = simulate(Tuner(NGram(), "auto"), cost, chance, calls=1000, rows=rows)
+    _, found = simulate(Tuner(NGram(), "auto"), cost, chance, calls=1500, rows=rows)
     assert found > (0.97 if chance else 0.95) * max(rate([n], cost, chance) for n in range(8))
 
 
@@ -55,7 +57,7 @@ def test_a_length_that_cannot_win_is_never_compiled():
 
 def test_a_call_is_as_long_as_any_of_its_requests_asks():
     tuner = Tuner(NGram(), "auto")
-    simulate(tuner, COSTS["rows cost all"], 0.0, calls=25)
+    simulate(tuner, COSTS["rows cost all"], 0.0, calls=40)
     assert tuner.plan(1, [None]).length == 0
     assert [tuner.plan(1, asked).length for asked in ([2], [0, 4], [1, None])] == [2, 5, 1]
 
