@@ -5,6 +5,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any, Self, Unpack
 
+import jax
 from jax.typing import DTypeLike
 
 from specdec.drafters.base import Drafter, Plain
@@ -22,6 +23,7 @@ from specdec.engine.request import Request
 from specdec.engine.result import Result, Score, sound
 from specdec.engine.runner import Runner, copied
 from specdec.engine.sizes import fits_again
+from specdec.engine.updates import Update, updated
 from specdec.errors import SpecdecError, whole_number
 from specdec.families.target import Target, TargetConfig
 from specdec.parallel.layout import outside_any_mesh
@@ -110,6 +112,11 @@ class Engine:
     @property
     def draft_tokens(self) -> int:
         return self._sizes.draft_tokens
+
+    @property
+    def weight_version(self) -> int:
+        """Starts at 0: see `update_weights`."""
+        return self._runner.version
 
     @property
     def max_length(self) -> int:
@@ -272,14 +279,39 @@ class Engine:
         return request.handoff
 
     @outside_any_mesh()
-    def update_weights(self, target: Target | None = None, drafter: Drafter | None = None) -> None:
+    def update_weights(
+        self,
+        target: Update[Target] | None = None,
+        drafter: Update[Drafter] | None = None,
+        *,
+        version: int | None = None,
+    ) -> None:
         """Swaps in weights of the same shapes, without recompiling.
 
         The prefix cache is emptied, and unfinished requests go on under the new weights.
+
+        Args:
+            target: A model, its `nnx.State`, or a dict from published names to arrays. Weights
+                that the last two leave out stay as they are.
+            drafter: The same, but a dict's names are its attributes' paths.
+            version: The new `weight_version`. By default a new target adds 1 to it.
         """
-        pairs = zip((target, drafter), self._runner.given.models, strict=True)
-        models: Any = [old if new is None else self._copied(new) for new, old in pairs]
-        self._loop.swap(self._runner.conformed(*models))
+        usual = self.weight_version + (target is not None)
+        version = usual if version is None else whole_number("version", version, least=0)
+        pairs = zip(self._runner.given.models, (target, drafter), strict=True)
+        models: Any = [
+            old if new is None else self._copied(updated(old, new)) for old, new in pairs
+        ]
+        self._loop.swap(self._runner.conformed(*models), version)
+
+    def release_cache(self) -> None:
+        """Frees the cache's memory, for a training step. Unfinished requests will resume."""
+        self._loop.release()
+
+    @outside_any_mesh()
+    def restore_cache(self) -> None:
+        """Takes that memory back now. Otherwise the next request does."""
+        jax.block_until_ready(self._runner.state)
 
     def check_grammar(self, params: SamplingParams) -> None:
         """Compiles or refuses a grammar now, so that `submit` is quick. Any thread may call it."""

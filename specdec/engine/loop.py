@@ -87,21 +87,31 @@ class Loop:
         while len(self._calls) > keep:
             self._read(self._calls.popleft())
 
-    def swap(self, weights: Weights) -> None:
-        """Drops every cached entry, as new weights demand. Requests resume from their tokens."""
-        with suppress(_Failed), self.guarded():
-            self.drain()
+    def swap(self, weights: Weights, version: int) -> None:
+        """No entry that the old weights made outlives them."""
+        self._vacate()
         with self.guarded():
             self.runner.hold(weights)
-            for request in reversed(list(self.scheduler.seats)):
-                self._events.append(self.scheduler.preempt(request))
+            self.runner.version = version
             for request in self.unfinished:
                 request.handoff = None
-            self.scheduler.forget_prefixes()
+
+    def release(self) -> None:
+        self._vacate()
+        self.runner.release()
 
     def warm_up(self, demands: Sequence[int], kinds: Iterable[Extras]) -> None:
         with self.guarded():
             self.runner.warm_up(self.scheduler.tables, demands, kinds)
+
+    def _vacate(self) -> None:
+        """Drops every cached entry. Requests resume from their tokens."""
+        with suppress(_Failed), self.guarded():
+            self.drain()
+        with self.guarded():
+            for request in reversed(list(self.scheduler.seats)):
+                self._events.append(self.scheduler.preempt(request))
+            self.scheduler.forget_prefixes()
 
     def _step(self) -> None:
         scheduler, runner = self.scheduler, self.runner

@@ -68,8 +68,8 @@ class Runner:
         blank = Settings.of([0], SamplingParams(), target.config, 2, options.greedy_only)
         policy_state = jax.tree.map(lambda x: np.asarray(x)[0], options.rule.init_state(1))
         self.arguments = Arguments(sizes, blank, policy_state, (target, drafter))
+        self._fresh = jax.jit(Requests.fresh, out_shardings=self._everywhere)
         self._widths = defaultdict[Extras, set[int]](set)
-        self.state = self._allocate()
 
         # Outputs keep the inputs' shardings, or the second call would compile again.
         state = jax.tree.map(lambda x: x.sharding, self.state)
@@ -112,9 +112,16 @@ class Runner:
 
     def recover(self) -> None:
         """A call that was interrupted may have consumed the state without returning the next."""
-        if any(x.is_deleted() for x in jax.tree.leaves(self.state)):
-            del self.state
-            self.state = self._allocate()
+        if any(x.is_deleted() for x in jax.tree.leaves(vars(self).get("state"))):
+            self.release()
+
+    def release(self) -> None:
+        """Frees the state, until it is next needed."""
+        vars(self).pop("state", None)
+
+    @cached_property
+    def state(self) -> State:
+        return self._allocate()
 
     @cached_property
     def identity(self) -> str:
@@ -230,7 +237,7 @@ class Runner:
             return KVCache.allocate(models[model].memories, pages, self.layout, models[0].dtype)
 
         _, *blank = self.arguments.newcomers([], sizes.shards * sizes.slots)
-        requests = jax.jit(Requests.fresh, out_shardings=self._everywhere)(*models, *blank)
+        requests = self._fresh(*models, *blank)
         caches = cache(TARGET), cache(DRAFTER)
         if self.layout.mesh is None:
             caches = jax.device_put(caches, self._everywhere)
