@@ -35,7 +35,8 @@ def best_across_ranks(
 
     def best(offered: Candidates) -> Candidates:
         # In order of position, so that a tie goes to the lower position and not to the lower rank.
-        return best_of(jax.lax.sort(offered, num_keys=1), k, layout.other_kernels)
+        positions, scores = jax.lax.sort(offered, num_keys=1)
+        return best_of((positions, scores), k, layout.other_kernels)
 
     offer, rows = (positions, scores), scores.shape[1]
     if rows < _MANY_ROWS or rows % layout.size("cp"):

@@ -1,5 +1,7 @@
 """Which weights are split over the ranks, and along which of their own axes."""
 
+from collections.abc import Callable
+
 import jax
 from flax import nnx
 from jax.sharding import NamedSharding
@@ -15,7 +17,7 @@ _SPLIT_OUTPUTS = {
     *("in_proj_qkv", "in_proj_z", "in_proj_qkvz"),
     *("gate_proj", "up_proj", "gate_up_proj", "embed_tokens", "lm_head"),
 }
-_SPLIT_INPUTS = {"o_proj", "out_proj", "down_proj", "eh_proj", "fc"}
+_SPLIT_INPUTS = {"o_proj", "out_proj", "down_proj"}
 
 
 def weight_sharding(
@@ -38,8 +40,8 @@ def weight_sharding(
     return layout.sharding(P(*stack, axes, None) if outputs else P(*stack, None, axes))
 
 
-def shard_weights[M](model: M, layout: Layout) -> M:
-    """Spreads a model over the mesh. Weights that are already in place do not move."""
+def shard_weights[M](model: M, layout: Layout, put: Callable[..., Matrix] = put_matrix) -> M:
+    """Spreads a model over the mesh, by `put(weight, sharding)`. What is in place does not move."""
     if layout.mesh is None:
         return model
     by_heads = {
@@ -52,6 +54,6 @@ def shard_weights[M](model: M, layout: Layout) -> M:
     def place(path: jax.tree_util.KeyPath, weight: Matrix) -> Matrix:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         heads = by_heads.get(id(weight))
-        return put_matrix(weight, weight_sharding(layout, name, weight.shape, heads))
+        return put(weight, weight_sharding(layout, name, weight.shape, heads))
 
     return jax.tree.map_with_path(place, model, is_leaf=is_quantized)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -10,18 +11,36 @@ import specdec
 from specdec import train
 
 
+def loaded(folder, **options):
+    """An engine, and the share that this process read of each array that it loaded onto a mesh."""
+    make, read = jax.make_array_from_callback, []
+
+    def counting(shape, sharding, callback):
+        read.append(touched := np.zeros(shape, bool))
+
+        def marking(index):
+            touched[index] = True
+            return callback(index)
+
+        return make(shape, sharding, marking)
+
+    with mock.patch.object(jax, "make_array_from_callback", counting):
+        engine = specdec.Engine.from_pretrained(folder, "mtp", **options)
+    return engine, {touched.shape: touched.mean() for touched in read}
+
+
 def generate(folder, **axes):
     mesh = specdec.make_mesh(**axes) if jax.process_count() > 1 else None
     options = {"page_size": 4, "batch_size": 4, "draft_tokens": 2, "prefill_tokens": 8}
-    engine = specdec.Engine.from_pretrained(folder, "mtp", mesh=mesh, **options)
+    engine, read = loaded(folder, mesh=mesh, **options)
     # Rows end at different times, and the last request leaves one data shard empty.
     params = [specdec.SamplingParams(max_new_tokens=n, temperature=n % 2) for n in (3, 12, 7)]
     results = engine.generate([[1, 2, 3, 4, 5, 0, 1, 2, 3], [2], [4, 4, 1]], params)
     results += engine.generate([[5, 1]], max_new_tokens=6)
-    weight = engine.target.layers[0].mlp.up_proj.weight[...]
-    held = {str(shard.index): shard.data.size for shard in weight.addressable_shards}
+    dense, sparse = engine.target.layers
+    weights = dense.mlp.up_proj.weight, dense.self_attn.o_proj.weight, sparse.mlp.experts.up_proj
     rounds = [[r.token_ids, [[one.drafted, one.accepted] for one in r.trace]] for r in results]
-    return {"results": rounds, "share": sum(held.values()) / weight.size}
+    return {"results": rounds, "read": [read.get(weight.shape) for weight in weights]}
 
 
 def fit(folder):
@@ -44,6 +63,6 @@ if __name__ == "__main__":
             cluster_detection_method="deactivate",
             coordinator_bind_address=cluster[0],
         )
-    # Across the processes run first the requests, then the positions, then the weights.
-    meshes = [{"dp": 2, "cp": 2}, {"cp": 2, "tp": 2}, {"tp": 4}] if cluster else [{}]
+    # Across the processes run first the requests, then both the positions and the weights.
+    meshes = [{"dp": 2, "cp": 2}, {"cp": 2, "tp": 2}, {"cp": 4}] if cluster else [{}]
     print(json.dumps({"runs": [generate(folder, **axes) for axes in meshes], "fit": fit(folder)}))

@@ -39,6 +39,6 @@ def test_both_processes_generate_and_train_as_one_does(tmp_path):
     (alone,) = run_together([folder])
     for found in run_together([folder, address, "0"], [folder, address, "1"]):
         assert [run["results"] for run in found["runs"]] == [alone["runs"][0]["results"]] * 3
-        assert [run["share"] for run in found["runs"]] == [1, 1, 0.5]
+        assert [run["read"] for run in found["runs"]] == [[1] * 3, [0.5] * 3, [0.5] * 3]
         assert found["fit"]["loss"] == pytest.approx(alone["fit"]["loss"], rel=1e-4)
         assert found["fit"]["weights"] == pytest.approx(alone["fit"]["weights"], abs=1e-4)

@@ -47,7 +47,7 @@ def test_data_tensor_and_context_parallelism_in_a_mesh_of_the_callers():
         assert_same(engine.generate(handoffs), on_one_device("mtp")[1])
         assert "mesh: {'dp': 2, 'cp': 2, 'tp': 2}" in engine.report()
     experts = engine.target.layers[1].mlp.experts.up_proj[...]
-    assert experts.addressable_shards[0].data.size == experts.size // 2
+    assert experts.addressable_shards[0].data.size == experts.size // 4
 
 
 @pytest.mark.slow
