@@ -164,7 +164,8 @@ class ChatReply(Reply):
             update.token_ids, update.logprobs, update.top_logprobs or repeat({}), strict=False
         )
         content = [
-            entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top.items()]}
+            entry(token, top.get(token, logprob))  # the two may differ in their last bits
+            | {"top_logprobs": [entry(*other) for other in top.items()]}
             for token, logprob, top in rows
         ]
         return {"content": content}

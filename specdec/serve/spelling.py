@@ -3,13 +3,13 @@
 import re
 from functools import cache
 
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-
 from specdec.text.tokenizer import Tokenizer
 
 
 class Spelling:
     def __init__(self, tokenizer: Tokenizer):
+        from transformers.convert_slow_tokenizer import bytes_to_unicode  # it is slow to import
+
         self._inner, added = tokenizer.inner, tokenizer.inner.added_tokens_decoder
         self.special: dict[int, str] = {i: x.content for i, x in added.items() if x.special}
         """The tokens that an output's text leaves out."""

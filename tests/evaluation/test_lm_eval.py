@@ -17,7 +17,6 @@ TASKS = {
     "loglikelihood_rolling": (RECORDED["documents"], "", "text", "bits_per_byte"),
     "generate_until": (GREEDY, "prompt", "text", "exact_match"),
 }
-OPTIONS = {"dtype": "float32", "max_length": 128, "page_size": 16, "cache_pages": 128}
 
 
 @pytest.fixture
@@ -63,7 +62,8 @@ def assert_as_recorded(found, window):
 def test_gpt2_by_name_and_through_the_server_cold_and_warm(gpt2, tasks):
     import specdec.evaluation  # noqa: F401
 
-    engine = Engine.from_pretrained(gpt2[0], greedy_only=True, batch_size=2, **OPTIONS)
+    sizes = {"batch_size": 2, "max_length": 128, "page_size": 16, "cache_pages": 128}
+    engine = Engine.from_pretrained(gpt2[0], dtype="float32", greedy_only=True, **sizes)
     with serving(engine.replace(), "m") as served:
         remote = {"model": "m", "base_url": f"{served.url}/v1/completions", "max_length": 128}
         remote |= {"tokenizer": str(gpt2[0]), "tokenizer_backend": "huggingface"}
@@ -74,20 +74,19 @@ def test_gpt2_by_name_and_through_the_server_cold_and_warm(gpt2, tasks):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("optimized")
-def test_the_command_passes_its_flags_to_the_harness(gpt2, tasks):
-    options = ",".join(f"{name}={x}" for name, x in OPTIONS.items())
-    flags = [
-        "--model_args",
-        f"pretrained={gpt2[0]},greedy_only=True,{options}",
-        "--batch_size",
-        "2",
-    ]
-    flags += ["--tasks", str(tasks / "loglikelihood.yaml"), "--output_path", str(tasks / "out")]
+def test_the_command_passes_its_flags_to_the_harness(tasks, monkeypatch):
+    engine, loaded = stand_in(), []
+    monkeypatch.setattr(
+        Engine, "from_pretrained", lambda *name, **rest: loaded.append((name, rest)) or engine
+    )
+    flags = ["--model_args", "pretrained=T,drafter=D", "--batch_size", "2", "--log_samples"]
+    flags += ["--tasks", str(tasks / "generate_until.yaml"), "--output_path", str(tasks / "out")]
     assert main(["eval", *flags]) == 0
-    (file,) = (tasks / "out").rglob("results*.json")
-    accuracy = json.loads(file.read_text())["results"]["loglikelihood"]["acc,none"]
-    assert accuracy == sum(row["greedy"] for row in RECORDED["pairs"]) / 4 > 0
+    assert loaded == [(("T",), {"drafter": "D", "batch_size": 2})]
+    (file,) = (tasks / "out").rglob("samples*.jsonl")
+    found = [json.loads(line)["filtered_resps"][0] for line in file.read_text().splitlines()]
+    expected = engine.generate([row["prompt"] for row in GREEDY], chat=False, max_new_tokens=24)
+    assert found == [result.text for result in expected]
 
 
 def generated(lm, *requests):

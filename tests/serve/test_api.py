@@ -121,9 +121,9 @@ def test_log_probabilities_of_the_prompt_and_the_output(engine, client, stream):
     chunks = [x.choices[0].logprobs for x in (reply if stream else [reply])]
     rows = [row for chunk in chunks if chunk for row in chunk.content]
     assert [row.logprob for row in rows] == pytest.approx(expected.logprobs, abs=1e-4)
-    assert [(len(x.top_logprobs), x.top_logprobs[0].bytes) for x in rows] == [
-        (2, x.bytes) for x in rows
-    ]
+    assert [
+        (len(x.top_logprobs), x.top_logprobs[0].bytes, x.top_logprobs[0].logprob) for x in rows
+    ] == [(2, x.bytes, x.logprob) for x in rows]
 
 
 def test_a_schema_shapes_the_answer_or_the_call(client):
