@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = ["specdec", "pallas_kernels"]
 PUBLIC += [f"specdec.{name}" for name in ("bench", "checkpoints", "testing", "train")]
+PUBLIC += ["specdec.evaluation", "specdec.serve"]
 
 
 @pytest.mark.parametrize("package", PUBLIC)

@@ -96,7 +96,8 @@ class Online:
         self._examples, self.tokens = deque[Example](), 0
         self._prompts = deque[list[int]](maxlen=whole_number("held_back", held_back, most=1024))
         params = params or SamplingParams(max_new_tokens=128)
-        self._params = replace(params, seed=params.seed or 0)  # so that both meet the same luck
+        plain = replace(params, top_logprobs=0, sampled_logprobs=False, prompt_logprobs=False)
+        self._params = replace(plain, seed=params.seed or 0)  # so that both meet the same luck
         self._trial: Engine | None = None
 
     def add(self, results: Iterable[Result]) -> None:
@@ -164,7 +165,8 @@ class Online:
                 microbatches=1,
                 draft_logits=False,
             )
-            self._trial.warm_up(self._prompts.maxlen)  # or it would compile as prompts arrive
+            # Or it would compile again as more prompts are held back.
+            self._trial.warm_up(self._prompts.maxlen, grammars=bool(self._params.constraint))
         self._trial.update_weights(target, drafter)
         results = self._trial.generate(list(self._prompts), self._params, progress=False)
         return acceptance_length(one for result in results for one in result.trace)
