@@ -13,7 +13,7 @@ from pallas_kernels.thin_matmul.reference import thin_matmul
 
 @jax.jit
 def thin_experts(rows: Array, chosen: Array, weights: Array, matrices: Sequence[Matrix]) -> Array:
-    multiply = partial(thin_matmul, gains=None, residual=None, eps=0, dtype=rows.dtype)
+    multiply = partial(thin_matmul, gains=None, residual=None, eps=0, offset=0, dtype=rows.dtype)
 
     def one(pair: tuple[Array, Array]) -> Array:
         row, expert = pair
