@@ -162,8 +162,9 @@ class Loop:
             index = piece.start + first - request.scored.start
             request.logprobs.score(index, scores, request.params.top_logprobs)
         if call.rounds and len(self.runner.tuner.lengths) > 1:
-            free = [slot for slot, s in seats.items() if s.request.params.draft_tokens is None]
-            self.runner.tuner.note_output(call.draft_tokens, info.added[np.isin(slots, free)])
+            asking = [s.slot for s in call.seats if s.request.params.draft_tokens is not None]
+            free, queued = info.added[~np.isin(slots, asking)], bool(self.scheduler.waiting)
+            self.runner.tuner.note_output(call.draft_tokens, free, queued)
         real = np.arange(info.tokens.shape[-1]) < info.added[..., None]
         fell_back = np.zeros_like(info.added) if info.fell_back is None else info.fell_back
         counts = np.dstack([info.added, info.accepted, fell_back, info.drafted])

@@ -165,9 +165,11 @@ class Runner:
             jax.block_until_ready(self.state)
         start, planned = time.perf_counter(), shape._replace(draft_tokens=length)
         self.state, reply = self._decode(self.weights, self.state, work, planned)
+        sent = time.perf_counter()
         if timed and (rounds := reply.read()[1].added.any(axis=1).sum()):
-            seconds = agreed(time.perf_counter() - start, self._everywhere)
-            self.tuner.note_time(shape, length, seconds / rounds)
+            # Other calls are sent while the one before them runs, so the longer part counts.
+            seconds = agreed(max(sent - start, time.perf_counter() - sent), self._everywhere)
+            self.tuner.note_time(shape, seconds / rounds)
         return _sent(Call(seats, shape.rounds, reply, draft_tokens=length))
 
     def warm_up(self, tables: np.ndarray, demands: Sequence[int], kinds: Iterable[Extras]) -> None:

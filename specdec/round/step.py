@@ -2,18 +2,17 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from specdec.drafters.base import Committed, Drafter
 from specdec.families.target import Target
 from specdec.memory.kv_cache import KVCache
 from specdec.memory.view import View
-from specdec.parallel.varying import varying
 from specdec.policy.draft import Draft
 from specdec.policy.verify import limited, verify
 from specdec.round.commit import Info, commit
 from specdec.round.compiling import with_its_kernels
 from specdec.round.propose import propose
+from specdec.round.repeat import repeat
 from specdec.round.state import Requests, State
 
 
@@ -76,25 +75,11 @@ def decode(
     [[1], [1], [1], [1]]
     """
 
-    @jax.jit  # so that it is traced once, for its shapes and for the loop
     def one_round(target: Target, drafter: Drafter, state: State) -> tuple[State, Info]:
         state, info = step(target, drafter, state)
         return state, info if draft_logits else info._replace(draft_logits=None)
 
-    def unfinished(loop: tuple[Array, State, Info]) -> Array:
-        return (loop[0] < rounds) & loop[1].requests.live.any()
-
-    def advance(loop: tuple[Array, State, Info]) -> tuple[Array, State, Info]:
-        index, state, log = loop
-        state, info = one_round(target, drafter, state)
-        return index + 1, state, jax.tree.map(lambda log, x: log.at[index].set(x), log, info)
-
-    shapes = one_round.eval_shape(target, drafter, state)[1]
-    log = jax.tree.map(lambda x: jnp.zeros((rounds, *x.shape), x.dtype), shapes)
-    log = varying(log._replace(drafted=log.drafted - 1), like=state.requests.lengths)
-    done, state, log = jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state, log))
-    ran = jnp.arange(rounds)[:, None] < done
-    return state, log._replace(status=jnp.where(ran, log.status, state.requests.status))
+    return repeat(one_round, target, drafter, state, rounds)
 
 
 def _staging(cache: KVCache, requests: Requests, draft: Draft) -> View:
