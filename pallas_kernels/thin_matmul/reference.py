@@ -18,7 +18,7 @@ def thin_matmul(
     residual: Array | None,
     *,
     eps: float,
-    offset: float,
+    offset: float = 0,
     gated: bool,
     dtype: jnp.dtype,
 ) -> Array:

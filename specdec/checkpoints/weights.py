@@ -87,7 +87,7 @@ def fill[M: nnx.Module](
 
 def gathered(module: nnx.Module, tensors: Mapping[str, Any], spelling: Spelling) -> dict[str, Any]:
     """The weights that some arrays hold, by path. Those that make no weight keep their names."""
-    found, used = {}, set()
+    found, used = {}, set[str]()
     for path, weight in _weights(module).items():
         stored = _stored(spelling(path), weight, tensors)
         if any(name in tensors for name in stored.names):
