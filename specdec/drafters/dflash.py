@@ -98,10 +98,10 @@ class DFlash(Blockwise):
         return x if config.sample_from_anchor else x[:, :, 1:], tuple(written)
 
     def logits(self, target: Target, state: Array) -> Array:
-        logits, cap = (
-            self.config.logit_scale * super().logits(target, state),
-            self.config.logit_cap,
-        )
+        return self.scaled(super().logits(target, state))
+
+    def scaled(self, products: Array) -> Array:
+        logits, cap = self.config.logit_scale * products, self.config.logit_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
     def extend(self, target: Target, caches: Caches, rows: Committed) -> tuple[Carry, Caches]:

@@ -104,9 +104,8 @@ class DFlash2(DFlash):
 
     def nominated(self, logits: Float[Array, "batch *drafts vocab"]) -> Candidates:
         """The tokens that the selector chooses among."""
-        rows = jax.lax.stop_gradient(logits).reshape(len(logits), -1, logits.shape[-1])
-        ids = shortlist(rows, self.config.selector_top_k)[1].reshape(*logits.shape[:-1], -1)
-        return Candidates(jnp.take_along_axis(logits, ids, axis=-1, mode="clip"), ids)
+        rows, shape = logits.reshape(len(logits), -1, logits.shape[-1]), (*logits.shape[:-1], -1)
+        return Candidates(*(x.reshape(shape) for x in shortlist(rows, self.config.selector_top_k)))
 
     def following(self, target: Target, slots: Slots) -> Following:
         block = slots, self.nominated(self.logits(target, slots))

@@ -29,7 +29,7 @@ from specdec.train.batches import Example, batches
 from specdec.train.drafters import new_drafter
 from specdec.train.folder import RunFolder
 from specdec.train.losses import Loss, Metrics, default_loss
-from specdec.train.recipe import DEFAULT_OBJECTIVE, MOST, Recipe
+from specdec.train.recipe import MOST, Recipe
 from specdec.train.step import TrainState, cast, compiled_step, default_optimizer
 
 _HELD_BACK, _MOST_HELD_BACK = 64, 16_384
@@ -107,7 +107,7 @@ def fit(
     report_every = whole_number("report_every", report_every, most=MOST["steps"])
     if optimizer is not None and recipe.learning_rate:
         raise SpecdecError("give an optimizer or the recipe's learning_rate, not both")
-    if loss is not None and recipe.objective:
+    if loss is not None and recipe.objective != Recipe.objective:
         raise SpecdecError("give a loss or the recipe's objective, not both")
     recipe = settled(recipe, drafter, place)
     examples = [_checked(example, target) for example in examples]
@@ -175,15 +175,15 @@ def fit(
 
 
 def settled(recipe: Recipe, drafter: Drafter | None, place: RunFolder | None) -> Recipe:
-    """With the objective and the lookup that it leaves open. A stored run keeps its own."""
+    """With a `lookup` that it leaves open: a stored run's, or else the drafter's."""
     if recipe.lookup and drafter is not None and type(drafter) is not Eagle3:
         raise SpecdecError(f"only EAGLE-3 can have a lookup head, not {type(drafter).__name__}")
-    lookup = drafter.config.lookup if isinstance(drafter, Eagle3) else 0
-    usual: dict[str, Any] = {"objective": DEFAULT_OBJECTIVE, "lookup": lookup}
+    if recipe.lookup is not None:
+        return recipe
     if notes := place and place.notes():
-        usual = notes["run"]
-    open_ = {key: usual[key] for key in ("objective", "lookup") if getattr(recipe, key) is None}
-    return dataclasses.replace(recipe, **open_)
+        return dataclasses.replace(recipe, lookup=notes["run"]["lookup"])
+    longest = drafter.config.lookup if isinstance(drafter, Eagle3) else 0
+    return dataclasses.replace(recipe, lookup=longest)
 
 
 def origins(target: Target, recipe: Recipe, drafter: Drafter | None) -> dict[str, Any]:

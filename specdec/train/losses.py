@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
+from pallas_kernels.products import einsum
 from specdec.drafters.base import Drafter
 from specdec.drafters.candidates import Candidates
 from specdec.drafters.dflash import DFlash
@@ -23,7 +24,7 @@ from specdec.train import forward
 from specdec.train.batches import Batch
 from specdec.train.forward import States, at, before_drafts, run_target
 from specdec.train.objectives import Comparison, Label, Teacher, in_chunks
-from specdec.train.recipe import DEFAULT_OBJECTIVE, Recipe
+from specdec.train.recipe import Recipe
 
 
 class Metrics(NamedTuple):
@@ -42,8 +43,7 @@ type Loss = Callable[[Any, Target, Batch], Array | tuple[Array, Metrics]]
 
 def default_loss(drafter: Drafter, recipe: Recipe) -> Loss:
     """The loss of the drafter's method, with the recipe's settings."""
-    objective = recipe.objective or DEFAULT_OBJECTIVE
-    return _loss(type(drafter), recipe.drafts, recipe.label_temperature, objective)
+    return _loss(type(drafter), recipe.drafts, recipe.label_temperature, recipe.objective)
 
 
 @lru_cache(maxsize=16)  # the same object, so that a second run traces nothing again
@@ -165,18 +165,22 @@ def dflash2_loss(
     teacher = Teacher(target, drafter, temperature, objective)
     columns = before_drafts(batch, states.shape[2])
 
-    def compare(states: Array, hidden: Array, previous: Array) -> tuple[Array, Comparison]:
+    def nominate(states: Array, hidden: Array) -> tuple[Array, Array, Array, Array]:
         logits = drafter.logits(target, states)
         log_p = teacher.log_odds(Label(hidden, None), Candidates(logits))
-        scores, ids = drafter.candidate_selector(states, previous, drafter.nominated(logits))
-        assert ids is not None
+        ids: Any = drafter.nominated(jax.lax.stop_gradient(logits)).ids
         kept = jnp.take_along_axis(log_p, ids, axis=-1, mode="clip")
-        selected = Comparison.of(scores, kept)
-        hit = selected.hit & (kept.max(axis=-1) >= log_p.max(axis=-1))
-        return Comparison.of(logits, log_p).cross_entropy, selected._replace(hit=hit)
+        return Comparison.of(logits, log_p).cross_entropy, ids, kept, log_p.max(axis=-1)
 
-    given = states, at(out.hidden, columns), at(batch.tokens, columns)
-    nominating, selected = in_chunks(compare, teacher.width, *given)
+    nominating, ids, kept, peak = in_chunks(
+        nominate, teacher.width, states, at(out.hidden, columns)
+    )
+    # Scoring the few again spares the gradient a second search, and a scatter over the vocabulary.
+    products = einsum("...h,...kh->...k", states, drafter.head(target)[ids], jnp.float32)
+    best = Candidates(drafter.scaled(products), ids)
+    scores = drafter.candidate_selector(states, at(batch.tokens, columns), best)
+    selected = Comparison.of(scores.logits, kept)
+    selected = selected._replace(hit=selected.hit & (kept.max(axis=-1) >= peak))
     return _paced(nominating + selected.loss(objective), selected, batch)
 
 

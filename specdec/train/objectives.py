@@ -118,4 +118,4 @@ def in_chunks[T](compute: Callable[..., T], columns: int, *trees: Any) -> T:
     size = max(size for size in range(1, min(most, anchors) + 1) if anchors % size == 0)
     chunks = jax.tree.map(lambda x: x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1), trees)
     found = jax.lax.map(jax.checkpoint(lambda xs: compute(*xs), prevent_cse=False), chunks)
-    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, anchors, drafts), found)
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, anchors, *x.shape[3:]), found)

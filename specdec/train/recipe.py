@@ -11,7 +11,6 @@ from specdec.round.start import MAX_DRAFT_TOKENS
 
 METHODS = ("eagle3", "dflash", "mtp", "dspark", "dflash2", "peagle")
 OBJECTIVES = ("ce", "lk-log", "lk-hybrid")
-DEFAULT_OBJECTIVE = "lk-hybrid"
 
 MOST = {
     "steps": 100_000_000,
@@ -43,7 +42,7 @@ class Recipe:
         anchors: The most places in a row from which to draft. By default half of its tokens,
             or a quarter for a method that drafts in blocks.
         learning_rate: The peak. By default 2e-3, or a tenth of that when fine-tuning.
-        objective: One of `OBJECTIVES`. By default `DEFAULT_OBJECTIVE`, or a resumed run's own.
+        objective: "ce" for cross-entropy, or "lk-log" or "lk-hybrid" for acceptance itself.
         label_temperature: Below 1 favours greedy decoding, at some cost to sampling.
         seed: Decides the first weights, the order of the data and the anchors.
         draft_tokens: Drafts from each anchor. By default 5, or 7 in a block.
@@ -66,7 +65,7 @@ class Recipe:
     length: int = 2048
     anchors: int | None = None
     learning_rate: float | None = None
-    objective: str | None = None
+    objective: str = "ce"
     label_temperature: float = 0.5
     seed: int = 0
     draft_tokens: int | None = None

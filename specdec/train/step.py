@@ -130,8 +130,20 @@ def default_optimizer(learning_rate: float, steps: int) -> optax.GradientTransfo
             rising, falling = (step + 1) / (0.03 * steps), (steps - step) / (0.97 * steps)
             return peak * jnp.clip(jnp.minimum(rising, falling), 0, 1)
 
-        muon = optax.contrib.muon(rate, weight_decay=0.1, consistent_rms=0.2)
+        muon = optax.contrib.muon(
+            rate, weight_decay=0.1, consistent_rms=0.2, muon_weight_dimension_numbers=_matrices
+        )
         return optax.chain(optax.clip_by_global_norm(1.0), muon)
 
     # As state, not constants, they leave a sweep's runs one entry in JAX's compilation cache.
     return optax.inject_hyperparams(build)(float(learning_rate), float(steps))
+
+
+def _matrices(weights: Any) -> Any:
+    """Muon's weights. A codebook has a row for every token, and a step reads few of them."""
+
+    def axes(path: jax.tree_util.KeyPath, weight: Array) -> Any:
+        is_matrix = weight.ndim == 2 and "_codebook" not in jax.tree_util.keystr(path)
+        return optax.contrib.MuonDimensionNumbers() if is_matrix else None
+
+    return jax.tree.map_with_path(axes, weights)

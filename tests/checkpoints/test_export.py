@@ -11,6 +11,7 @@ from specdec.checkpoints import load_drafter, save_drafter
 from specdec.checkpoints.weights import named_tensors
 from specdec.drafters.dflash import DFlash
 from specdec.drafters.eagle3 import Eagle3
+from specdec.drafters.peagle import PEagle
 from specdec.engine.loading import BUNDLED_DRAFTER
 from specdec.errors import CheckpointError
 from specdec.families.registry import write_layers
@@ -20,7 +21,7 @@ from specdec.train import Recipe
 from specdec.train.drafters import new_drafter
 from tests.checkpoints.helpers import refused
 from tests.parity import loaded
-from tests.parity.recordings import DRAFTERS, MTP_TARGETS, Recording, untidy
+from tests.parity.recordings import DRAFTERS, MTP_TARGETS, Recording, untidy, write_checkpoint
 
 ENDS = {"embed_tokens.weight", "lm_head.weight"}
 IDS = "eagle_aux_hidden_state_layer_ids"
@@ -237,3 +238,24 @@ def test_a_type_too_narrow_for_the_weights_is_refused(tmp_path):
 def test_a_new_drafter_rotates_whole_heads_as_every_format_does():
     assert loaded.target("glm4_moe").config.layers[0].attention.rope.fraction == 0.5
     assert write_layers([loaded.target("glm4_moe").config.draft_layer], "llama")["head_dim"] == 12
+
+
+def test_p_eagles_mask_follows_its_taps_into_rising_order(tmp_path):
+    target = tiny_target()
+    config = dataclasses.replace(tiny_drafter("peagle", target).config, taps=(2, 0, 1))
+    drafter = randomized(lambda rngs: PEagle(config, rngs=rngs))
+    saved, _ = load_drafter(save_drafter(drafter, target, tmp_path), target)
+    assert saved.taps == (0, 1, 2)
+    before, after = (x.mask_hidden[0, 0] @ x.fc.weight[...].T for x in (drafter, saved))
+    np.testing.assert_allclose(after, before, atol=1e-5)
+
+
+def test_p_eagle_is_read_from_an_eagle3_format_with_vllms_keys(tmp_path):
+    target, state = tiny_target(), untidy("mask", (1, 96))
+    drafter = new_drafter(target, [], Recipe())
+    folder = save_drafter(drafter, target, tmp_path / "eagle3", format="specforge")
+    tensors = load_file(folder / "model.safetensors") | {"mask_hidden": state}
+    write_checkpoint(tmp_path / "peagle", config_of(folder) | {"pard_token": 9}, tensors)
+    found, _ = load_drafter(tmp_path / "peagle", target)
+    assert (type(found), found.config.mask_token_id) == (PEagle, 9)
+    np.testing.assert_array_equal(found.mask_hidden[0], state)

@@ -1,13 +1,21 @@
 """Trees against a search that runs every path by itself."""
 
+import itertools
+from functools import partial
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import specdec
 from specdec import Layout, SpecdecError, Tree
+from specdec.drafters.candidates import Candidates
+from specdec.drafters.dflash2 import DFlash2
+from specdec.drafters.dspark import DSpark
 from specdec.memory.dense import DenseView
-from tests.helpers import engine_for, greedy_init, pair, prompts_of
+from specdec.round.propose import propose
+from tests.helpers import engine_for, greedy_init, pair, prompts_of, slow_unless
 
 
 @jax.jit
@@ -15,7 +23,7 @@ def logprobs_after(target, drafter, tokens, length, path, depth):
     """The drafter's next distribution after `depth` tokens of `path`, with no cache or tree."""
     size = tokens.shape[1]
     state = drafter.fuse(target.uncached(tokens, drafter.taps).features)
-    following = jax.numpy.roll(tokens, -1, axis=1)
+    following = jnp.roll(tokens, -1, axis=1)
     for index in range(len(path) + 1):
         out, _ = drafter.advance(
             target, state, following, DenseView.over(size), drafter.empty_caches()
@@ -91,6 +99,45 @@ def test_a_tree_grows_from_ones_own_stepwise_drafter():
     assert drafted == [*children, *ranked[children, :2].ravel()]
 
 
-def test_a_block_drafter_cannot_grow_a_tree():
+@partial(jax.jit, static_argnums=3)
+def next_by_previous(target, drafter, tokens, depth):
+    """A block's log-probabilities, `[slot, token before, token]`, from its chains' arithmetic."""
+    history, every = tokens[:, :-1], jnp.arange(target.config.vocab_size)
+    features = target.uncached(history, drafter.taps).features
+    caches = drafter.remember(features, DenseView.over(history.size), drafter.empty_caches())
+
+    def view(causal):
+        return DenseView.over(drafter.config.block_size, start=history.size, causal=causal)
+
+    slots = drafter.denoise(target, tokens[:, -1:], view, caches)[0][0, 0, :depth, None]
+    logits = drafter.logits(target, slots) + 0 * every[:, None]
+    if isinstance(drafter, DSpark):
+        logits += drafter.markov_head(every)
+    if isinstance(drafter, DFlash2):
+        scores, _ = drafter.candidate_selector(slots, every, Candidates(logits, every))
+        least = jnp.sort(logits)[..., -drafter.config.selector_top_k, None]
+        logits = jnp.where(logits >= least, scores, -jnp.inf)
+    return jax.nn.log_softmax(logits)
+
+
+@pytest.mark.parametrize("method", slow_unless(["dflash2"], ["dflash", "dflash2", "dspark"]))
+def test_a_tree_over_a_block_holds_the_likeliest_of_all_prefixes(method):
+    target, drafter = pair(f"llama/{method}", vocab_size=6, layers=1)
+    tree, (prompt,), nodes = Tree(drafter, width=9, nodes=9), prompts_of(7, vocab=6), 9
+    state = greedy_init(target, tree, [prompt], draft_tokens=3, layout=Layout(page_size=64))
+    tokens = state.requests.tokens[:, :8]
+
+    draft, paths = jax.device_get(jax.jit(propose)(target, tree, state)[0]), {-1: ()}
+    for node, (token, parent) in enumerate(zip(draft.tokens[0], draft.parents[0], strict=True)):
+        paths[node] = (*paths[parent], token)
+
+    table, anchor = np.asarray(next_by_previous(target, drafter, tokens, 3)), int(tokens[0, -1])
+    every = [path for depth in (1, 2, 3) for path in itertools.product(range(6), repeat=depth)]
+    every.sort(key=lambda path: -table[range(len(path)), (anchor, *path[:-1]), path].sum())
+    assert sorted(paths.values()) == sorted([(), *every[:nodes]])
+    assert max(map(len, paths.values())) > 1
+
+
+def test_a_drafter_without_scores_cannot_grow_a_tree():
     with pytest.raises(SpecdecError, match="needs a Stepwise drafter"):
-        Tree(pair("dflash")[1])
+        Tree(specdec.NGram())

@@ -73,6 +73,18 @@ def test_training_raises_acceptance_length(lessons, method):
     assert measure() > untrained + 0.7
 
 
+def test_a_new_dflash2_convolves_nothing():
+    drafter = new_drafter(tiny_target(), [], Recipe(method="dflash2", layers=1, draft_tokens=2))
+    x = np.random.default_rng(0).standard_normal((1, 6, 32), "f4")
+
+    @jax.jit
+    def both_sides(convolutions):
+        mixed, finish = convolutions(x)
+        return mixed, finish(2 * x)
+
+    np.testing.assert_array_equal(both_sides(drafter.layers[0].mlp_conv), (x, 2 * x))
+
+
 class KilledError(Exception):
     pass
 
@@ -111,10 +123,8 @@ def test_a_stored_run_of_format_version_1_still_resumes(tmp_path):
     redone = []
     resumed, _ = run(folder=tmp_path / "state", on_report=lambda _, r: redone.append(r.step))
     assert redone == [6]
-    # It goes on with the objective that it began with, which is no longer the default.
-    first, other = (Recipe(**vars(BRIEF) | {"objective": name}) for name in ("ce", "lk-log"))
-    unbroken, _ = fit_alone(*run.args[:2], first)
-    chex.assert_trees_all_close(leaves(resumed), leaves(unbroken), atol=1e-4)
+    chex.assert_trees_all_close(leaves(resumed), leaves(run()[0]), atol=1e-4)
+    other = Recipe(**vars(BRIEF) | {"objective": "lk-log"})
     with pytest.raises(SpecdecError, match=r"other settings \(objective\)"):
         fit_alone(*run.args[:2], other, folder=tmp_path / "state")
 
