@@ -1,105 +1,131 @@
 """Reads from a compiled context-parallel round how many bytes each device holds and sends.
 
-Nothing runs: the weights are abstract, so DeepSeek-V3's attention shapes fit any machine.
+Nothing runs or is allocated: the weights are abstract, so GLM-5.2's shapes fit any machine.
 
-    python -m benchmarks.communication
+    python -m benchmarks.communication [--layers 78] [--cp 8] [--tp 1] [--context 81920]
 """
 
+import argparse
+import collections
 import math
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from jax.sharding import PartitionSpec as P
 
 import specdec
-from specdec.drafters.head import VocabConfig
-from specdec.drafters.mtp import MTP, MTPConfig
-from specdec.families.decoder import DecoderConfig, Transformer
-from specdec.layers.config import LayerConfig, MLAConfig, MLPConfig
+from benchmarks import glm
 from specdec.memory.kv_cache import KVCache
+from specdec.parallel.matrices import divided
+from specdec.parallel.weights import shard_weights
 from specdec.policy.settings import Settings
 from specdec.round.state import Requests
 
-_COLLECTIVE = r"= (.*?) (?:all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)\S*\("
+_COLLECTIVE = r"= (.*?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)\S*\("
+
+type Round = tuple[specdec.Target, specdec.Drafter, specdec.State]
+
+
+class Sent(NamedTuple):
+    """One result of a collective, on one device."""
+
+    kind: str
+    shape: tuple[int, ...]
+    bytes: int
 
 
 class Traffic(NamedTuple):
-    """Bytes on one device. A collective counts as its result, and only once if in a loop."""
+    """On one device. A collective in a loop or a branch is listed once."""
 
+    weights: int
     cache: int
-    collectives: list[int]
+    collectives: list[list[Sent]]
+
+    @property
+    def sent(self) -> int:
+        return sum(one.bytes for results in self.collectives for one in results)
 
 
-def collective_bytes(program: str) -> list[int]:
-    """The size of each collective's result in a compiled program's text."""
+def collectives_in(program: str) -> list[list[Sent]]:
+    """The results of each collective in a compiled program's text."""
+
+    def sent(kind: str, bits: str, dims: str) -> Sent:
+        shape = tuple(int(n) for n in dims.split(",") if n)
+        return Sent(kind, shape, math.prod(shape) * int(bits or 8) // 8)
+
     return [
-        sum(
-            math.prod(int(n) for n in dims.split(",") if n) * int(bits or 8) // 8
-            for bits, dims in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", result)
-        )
-        for result in re.findall(_COLLECTIVE, program)
+        [sent(kind, *array) for array in re.findall(r"[a-z]+(\d*)\w*\[([\d,]*)\]", results)]
+        for results, kind in re.findall(_COLLECTIVE, program)
     ]
 
 
-def measure(
-    target: Transformer, drafter: specdec.Drafter, ranks: int, context: int, draft_tokens: int = 5
-) -> Traffic:
-    """Compiles one round of one request that has room for `context` tokens."""
-    layout = specdec.Layout(mesh=specdec.make_mesh(cp=ranks))
-    pages = context // layout.page_tokens
+def abstract_round(
+    target: specdec.Target,
+    drafter: specdec.Drafter,
+    layout: specdec.Layout,
+    context: int,
+    draft_tokens: int,
+) -> Round:
+    """The arguments of `step` for one request with room for `context` tokens, in their places."""
+    pages = -(-context // layout.page_tokens)
+    settings = Settings.stack([Settings.of([0], specdec.SamplingParams(), target.config, 2)])
 
-    def build(target: Transformer, drafter: specdec.Drafter) -> specdec.State:
-        settings = Settings.stack([Settings.of([0], specdec.SamplingParams(), target.config, 2)])
-        requests = Requests.fresh(target, drafter, jnp.zeros((1, context), jnp.int32), settings)
+    def build(target: specdec.Target, drafter: specdec.Drafter) -> specdec.State:
+        tokens = jnp.zeros((1, pages * layout.page_tokens), jnp.int32)
         cache, draft_cache = (
             KVCache.allocate(model.memories, lambda _: pages, layout, target.dtype)
             for model in (target, drafter)
         )
-        return specdec.State(requests, cache, draft_cache, specdec.Policy(), draft_tokens)
+        requests = Requests.fresh(target, drafter, tokens, settings)
+        state = specdec.State(requests, cache, draft_cache, specdec.Policy(), draft_tokens)
+        return state.placed()
 
-    def placed(path: jax.tree_util.KeyPath, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        spec = P("dp", "cp") if "stored" in jax.tree_util.keystr(path) else P()
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding(spec))
+    def put(weight: Any, sharding: jax.NamedSharding) -> Any:
+        def placed(x: Any, spec: jax.P) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding(spec))
 
-    arguments = target, drafter, jax.eval_shape(build, target, drafter)
-    program = jax.jit(specdec.step).lower(*jax.tree.map_with_path(placed, arguments)).compile()
-    # The pools are the program's only three-dimensional results with the page count in front.
-    results = re.search(r"entry_computation_layout=\{.*?->(.*)", program.as_text())
-    assert results is not None
-    pools = re.findall(rf"[a-z]+(\d+)\[{pages},(\d+),(\d+)\]", results[1])
-    cache = sum(pages * int(bits) // 8 * int(rows) * int(width) for bits, rows, width in pools)
-    return Traffic(cache, collective_bytes(program.as_text()))
+        return jax.tree.map(placed, *divided(weight, layout.mesh, sharding.spec))
+
+    models = shard_weights((target, drafter), layout, put)
+    return *models, jax.jit(build).lower(*models).compile().out_info
 
 
-def deepseek_v3(layers: int) -> tuple[Transformer, MTP]:
-    """Its attention and width in bfloat16. The MLPs, which need no communication, are small."""
-    attention = MLAConfig(
-        heads=128, q_rank=1536, kv_rank=512, nope_dim=128, rope_dim=64, value_dim=128
-    )
-    layer = LayerConfig(hidden=7168, attention=attention, mlp=MLPConfig(width=128))
-    config = DecoderConfig(
-        family="deepseek_v3", vocab_size=1024, layers=(layer,) * layers, max_length=2**21
-    )
-    head = MTPConfig(layer=layer, vocab=VocabConfig(size=1024))
-    return jax.eval_shape(
-        lambda: (
-            Transformer(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16),
-            MTP(head, rngs=nnx.Rngs(0), dtype=jnp.bfloat16),
-        )
+def held(tree: Any) -> int:
+    """Its bytes on one device."""
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def measure(target: specdec.Target, drafter: specdec.Drafter, state: specdec.State) -> Traffic:
+    """Compiles one round."""
+    program = jax.jit(specdec.step, donate_argnums=2).lower(target, drafter, state).compile()
+    return Traffic(
+        weights=held((target, drafter)),
+        cache=held((state.cache, state.draft_cache)),
+        collectives=collectives_in(program.as_text()),
     )
 
 
 def main() -> None:
-    jax.config.update("jax_num_cpu_devices", 8)
-    print("layers  ranks   context  cache a device  collectives    their bytes")
-    for layers, ranks, context in [
-        (1, 2, 2**16), (1, 4, 2**16), (1, 8, 2**16), (1, 8, 2**20), (2, 8, 2**20)
-    ]:  # fmt: skip
-        cache, sizes = measure(*deepseek_v3(layers), ranks, context)
-        print(f"{layers:6} {ranks:6} {context:9} {cache:15} {len(sizes):12} {sum(sizes):14}")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    defaults = {"layers": glm.CONFIG["num_hidden_layers"], "cp": glm.RANKS, "tp": 1}
+    for name, default in (defaults | {"context": glm.CONTEXT}).items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    args = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", args.cp * args.tp)
+    jax.config.update("jax_disable_most_optimizations", True)
+
+    models = glm.abstract_models(glm.CONFIG | {"num_hidden_layers": args.layers})
+    layout = specdec.Layout(mesh=specdec.make_mesh(cp=args.cp, tp=args.tp))
+    traffic = measure(*abstract_round(*models, layout, args.context, glm.DRAFTS))
+    print(f"on each device: {traffic.weights:,} bytes of weights, {traffic.cache:,} of cache")
+    counts = collections.Counter(map(tuple, traffic.collectives))
+    print("count  bytes each  collective")
+    for results, count in counts.most_common():
+        shapes = " ".join(dict.fromkeys(str(list(one.shape)) for one in results))
+        print(f"{count:5} {sum(one.bytes for one in results):11,}  {results[0].kind} {shapes}")
+    print(f"{counts.total():5} {traffic.sent:11,}  in all")
 
 
 if __name__ == "__main__":
