@@ -157,7 +157,8 @@ def measure(engine: Engine, count: int) -> dict[str, float]:
     solo = {ask: engine.generate(ask.prompt, **ask.settings)[0] for ask in asks}
     tokens = sum(len(solo[call.ask].token_ids) for call in calls if call.ask and not call.leaves)
     start = time.process_time()
-    own = own_seconds(engine, calls)
+    with watched():  # so that both runs bear its cost
+        own = own_seconds(engine, calls)
     own_cpu = time.process_time() - start
     with watched() as (delays, sizes):
         seconds, replies = through_http(engine, calls)
@@ -178,14 +179,14 @@ def measure(engine: Engine, count: int) -> dict[str, float]:
 
 
 def random_model(**options: Any) -> Engine:
-    """A Llama of 5 million parameters. Its tokens are words, most of them made up."""
+    """A Llama of 6 million parameters. Its tokens are words, most of them made up."""
     words = dict.fromkeys(word for _, text in SHORT for word in text.split())
     words = [*words, *(f"{n}." for n in range(4096 - len(words)))]
     ids = {word: index for index, word in enumerate(words)}
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, unk_token="0."))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     keys = {"model_type": "llama", "vocab_size": len(words), "max_position_embeddings": 256}
-    keys |= {"num_hidden_layers": 3, "hidden_size": 256, "intermediate_size": 1024}
+    keys |= {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 1024}
     keys |= {"num_attention_heads": 4, "rms_norm_eps": 1e-6}
     config = registry.read_target(JsonConfig(keys), tied=False, eos_ids=())
     build = registry.FAMILIES[config.family].build
