@@ -19,6 +19,7 @@ from specdec.engine.loop import Loop
 from specdec.engine.options import OptionKeywords, Options
 from specdec.engine.programs import Extras, Weights
 from specdec.engine.progress import with_bar
+from specdec.engine.report import described
 from specdec.engine.request import Request
 from specdec.engine.result import Result, Score, sound
 from specdec.engine.runner import Runner, copied
@@ -145,21 +146,8 @@ class Engine:
     @outside_any_mesh()
     def report(self) -> str:
         """What was loaded, borrowed, tapped and chosen."""
-        sizes, mesh = self._sizes, self.options.layout.mesh
-        lines = [*self.notes, f"drafts: {sizes.draft_tokens} a round"]
-        lines += [] if mesh is None else [f"mesh: {dict(mesh.shape)}"]
-        if (rows := sizes.shards * sizes.rows) < self.options.batch_size:
-            lines.append(f"batch: {rows}, since memory_budget holds no more recurrent states")
-        pool = f"{sizes.shards * sizes.pages} pages of {sizes.page_tokens} tokens"
-        shared = len(sizes.pools[0].serves) > 1
-        sharing = "shared with the drafter" if shared else "and as many for the drafter"
-        lines.append(f"cache: {pool}, {sharing}")
-        lines += [
-            f"  and {sizes.shards * pages} for the layers that look back {retention.reads}"
-            for retention, _, _, pages in sizes.pools
-            if retention.reads
-        ]
-        return "\n".join(lines + self._runner.backends(self._loop.scheduler.tables))
+        backends = self._runner.backends(self._loop.scheduler.tables)
+        return "\n".join([*self.notes, *described(self._sizes, self.options), *backends])
 
     @spelled_out(ChatOptions)
     def encode(

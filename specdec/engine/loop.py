@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from operator import itemgetter
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,9 +16,10 @@ from specdec.engine.logprobs import Logprobs
 from specdec.engine.programs import Extras, Weights
 from specdec.engine.request import Request
 from specdec.engine.runner import Call, Runner
-from specdec.engine.scheduler import Scheduler, Seat
+from specdec.engine.scheduler import Piece, Scheduler, Seat
 from specdec.parallel.layout import outside_any_mesh
-from specdec.round.commit import BROKEN
+from specdec.policy.logprobs import Scores
+from specdec.round.commit import BROKEN, Info
 from specdec.round.state import Status
 
 _BROKEN_DRAFTER = (
@@ -157,14 +159,20 @@ class Loop:
         slots, info, policy_state = call.reply.read()
         info = jax.tree.map(lambda x: x.swapaxes(0, 1), info)
         for row, piece in scored:
-            request, (first, ids) = piece.seat.request, piece.scored
-            scores = jax.tree.map(itemgetter((row, 0, slice(first, first + len(ids)))), info.scores)
-            index = piece.start + first - request.scored.start
-            request.logprobs.score(index, scores, request.params.top_logprobs)
+            _keep_scores(piece, jax.tree.map(itemgetter((row, 0)), info.scores))
         if call.rounds and len(self.runner.tuner.lengths) > 1:
             asking = [s.slot for s in call.seats if s.request.params.draft_tokens is not None]
             free, queued = info.added[~np.isin(slots, asking)], bool(self.scheduler.waiting)
             self.runner.tuner.note_output(call.draft_tokens, free, queued)
+        self._deal(seats, slots, info, policy_state, logged=call.rounds > 0)
+        if not self._warned and (info.drafted[info.added > 0] == BROKEN).any():
+            self._warned = True
+            warnings.warn(_BROKEN_DRAFTER, RuntimeWarning, stacklevel=1)
+
+    def _deal(
+        self, seats: dict[int, Seat], slots: np.ndarray, info: Info, policy_state: Any, logged: bool
+    ) -> None:
+        """Gives each request its row of a reply. Here `info` has the batch before the rounds."""
         real = np.arange(info.tokens.shape[-1]) < info.added[..., None]
         fell_back = np.zeros_like(info.added) if info.fell_back is None else info.fell_back
         counts = np.dstack([info.added, info.accepted, fell_back, info.drafted])
@@ -175,7 +183,7 @@ class Loop:
             if slot not in seats:
                 continue
             request, own = seats[slot].request, slice(ends[row], ends[row + 1])
-            if call.rounds:
+            if logged:
                 logits = None if info.draft_logits is None else info.draft_logits[row]
                 request.log.add(len(request.output), counts[row], logits)
             if policy_state is not None:
@@ -184,9 +192,6 @@ class Loop:
             if request.params.wants_details:
                 new.detail(jax.tree.map(itemgetter((row, real[row])), info.details), request.params)
             self._append(seats[slot], tokens[own], new, statuses[row])
-        if not self._warned and (info.drafted[info.added > 0] == BROKEN).any():
-            self._warned = True
-            warnings.warn(_BROKEN_DRAFTER, RuntimeWarning, stacklevel=1)
 
     def _is_held(self, seat: Seat) -> bool:
         return self.scheduler.seats.get(seat.request) is seat
@@ -227,3 +232,10 @@ class Loop:
         if request in self.unfinished:
             del self.unfinished[request]
             self._events.append(Event("finished", request))
+
+
+def _keep_scores(piece: Piece, scores: Scores) -> None:
+    request, (first, ids) = piece.seat.request, piece.scored
+    wanted = jax.tree.map(itemgetter(slice(first, first + len(ids))), scores)
+    index = piece.start + first - request.scored.start
+    request.logprobs.score(index, wanted, request.params.top_logprobs)

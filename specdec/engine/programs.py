@@ -49,7 +49,8 @@ class Extras(enum.IntEnum):
 
     def added_to(self, state: State) -> State:
         if self >= Extras.GRAMMARS:
-            state = state.replace(policy=Constrained(state.policy, state.draft_tokens + 1))
+            policy = Constrained(state.policy, state.draft_tokens + 1, state.cache.layout)
+            state = state.replace(policy=policy)
         return state.replace(detailed=self >= Extras.LOGPROBS)
 
 

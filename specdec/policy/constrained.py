@@ -16,6 +16,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, UInt8
 
+from specdec.parallel.layout import Layout
 from specdec.policy.base import Policy
 from specdec.policy.cutoffs import Logits
 from specdec.policy.trial import Odds, Trial
@@ -81,9 +82,9 @@ class Constrained(Policy):
     A forbidden draft stays valid, and is rejected as any other with p = 0.
     """
 
-    def __init__(self, inner: Policy, most_added: int):
+    def __init__(self, inner: Policy, most_added: int, layout: Layout):
         """No round adds more than `most_added` tokens to a request."""
-        self.inner, self.most_added = nnx.data(inner), most_added
+        self.inner, self.most_added, self.layout = nnx.data(inner), most_added, layout
         self.judges_trees = inner.judges_trees
 
     def process(self, trial: Trial, logits: Logits) -> Logits:
@@ -100,6 +101,7 @@ class Constrained(Policy):
             draft.tokens,
             jnp.where(draft.valid, parents, _NO_PARENT),
         )
+        masks = self.layout.constrain(masks, jax.P())  # On a mesh, one device has called back.
         allowed = jnp.unpackbits(masks, axis=-1, count=vocab, bitorder="little")
         return jnp.where(allowed, self.inner.process(trial, logits), -jnp.inf)
 
