@@ -198,7 +198,10 @@ class Loop:
 
     def _append(self, seat: Seat, tokens: list[int], logprobs: Logprobs, status: int) -> None:
         request, before = seat.request, len(seat.request.output)
-        request.append(tokens, logprobs, status, self.runner.version)
+        try:
+            request.append(tokens, logprobs, status, self.runner.version)
+        except Exception as error:  # a tokenizer may raise anything
+            request.fail(error)
         if count := len(request.output) - before:
             emitted = tokens[:count], logprobs.raw[:count], logprobs.top[:count]
             self._events.append(Event("emitted", request, *emitted))

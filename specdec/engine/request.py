@@ -122,16 +122,15 @@ class Request:
     def append(self, tokens: list[int], logprobs: Logprobs, status: int, version: int) -> None:
         """Takes new tokens, up to any that completes a stop string."""
         before, self.finish_reason = len(self.output), _REASONS.get(status)
-        try:
-            self._output(tokens)
-        except Exception as error:  # a tokenizer may raise anything
-            self.fail(error)
         if status == Status.ERROR and self.parser and self.parser.error:
             self.fault = f"the grammar failed: {explained(self.parser.error)}"
-        count = len(self.output) - before
-        self.tokens += tokens[:count]
-        self.logprobs.extend(logprobs, count)
-        self.weight_versions += [version] * count
+        try:
+            self._output(tokens)
+        finally:
+            count = len(self.output) - before
+            self.tokens += tokens[:count]
+            self.logprobs.extend(logprobs, count)
+            self.weight_versions += [version] * count
 
     def fail(self, error: Exception) -> None:
         """Ends it. Its text may be what failed, so that stays as it is."""
