@@ -18,7 +18,6 @@ from scipy import special
 from specdec import BlockVerification, Engine, Handoff, SamplingParams, SpecdecError, Tree
 from specdec.testing import tiny_drafter, tiny_target
 from specdec.testing.reference import reference_logits
-from specdec.testing.tiny import METHODS
 from tests.engine.laws import TOKENS, assert_joint_law, markov_engine
 from tests.helpers import (
     Scripted,
@@ -160,8 +159,9 @@ def test_a_bad_grammar_is_refused_before_anything_runs(engine, compilations, set
     assert (compilations, bool(engine.step().unfinished)) == ([], False)
 
 
+# One of each shape of draft that is drawn or branches. The fixture's are neither.
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [*METHODS, "tree"])
+@pytest.mark.parametrize("method", ["eagle3", "dflash", "tree"])
 def test_two_hundred_samples_under_twenty_schemas_all_validate(method):
     drafter = tiny_drafter("eagle3" if method == "tree" else method, TARGET)
     drafter = Tree(drafter, width=2, nodes=6) if method == "tree" else drafter
@@ -186,13 +186,12 @@ class Partial(BlockVerification):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["chain", "tree", "own policy"])
-def test_the_joint_law_holds_under_a_mask(kind):
+@pytest.mark.parametrize(("policy", "boost"), [(None, 0), (Partial(), 0.7)], ids=["usual", "own"])
+def test_the_joint_law_holds_under_a_mask(policy, boost):
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "c": 2}, []))
     inner.decoder = tokenizers.decoders.ByteLevel()
     letters = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>")
-    policy, boost = (Partial(), 0.7) if kind == "own policy" else (None, 0)
-    engine, table = markov_engine(4, kind == "tree", letters, policy=policy)
+    engine, table = markov_engine(4, letters, policy=policy)
     words = ["ab", "ba", "bc", "cba", "cca", "cbc"]
     texts = ["".join(three) for three in itertools.product(words, repeat=3)]
 

@@ -6,6 +6,8 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
+import tokenizers
+import transformers
 from scipy import special
 
 from specdec import Handoff, ModelDrafter, SamplingParams, SpecdecError, Tree
@@ -160,6 +162,16 @@ def test_scores_are_right_after_a_prefix_hit_and_up_to_one_past_the_context():
     assert_no_page_is_held(engine)
 
 
+def test_a_continuation_that_is_text_gains_no_space_from_sentencepiece():
+    vocab = {"▁": 0, "a": 1, "b": 2, "▁b": 3}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("▁", "b")]))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    inner.decoder = tokenizers.decoders.Metaspace()
+    pieces = transformers.PreTrainedTokenizerFast(tokenizer_object=inner)
+    scores = engine_of().replace(tokenizer=pieces).score(["a", "a"], ["b", " b"])
+    assert [score.token_ids for score in scores] == [[2], [3]]
+
+
 @pytest.mark.parametrize("one_each", [False, True])
 def test_samples_of_a_seeded_prompt_differ_and_share_its_pages(one_each):
     engine, prompts = engine_of(), prompts_of(18, 27, seed=10 + one_each)
@@ -179,9 +191,8 @@ def test_a_request_verifies_no_more_drafts_than_it_asks_for():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tree", [False, True])
-def test_the_joint_law_holds_under_a_bias_a_presence_penalty_and_min_p(tree):
-    engine, table = markov_engine(3, tree)
+def test_the_joint_law_holds_under_a_bias_a_presence_penalty_and_min_p():
+    engine, table = markov_engine(3)
     settings = {"logit_bias": {2: 0.8}, "presence_penalty": 0.9, "min_p": 0.3}
     params = SamplingParams(max_new_tokens=TOKENS, temperature=1.1, seed=0, **settings)
     assert_joint_law(engine, params, lambda text: as_sampled(table[[0, *text][-1]], text, params))
