@@ -63,6 +63,6 @@ if __name__ == "__main__":
             cluster_detection_method="deactivate",
             coordinator_bind_address=cluster[0],
         )
-    # Across the processes run first the requests, then both the positions and the weights.
-    meshes = [{"dp": 2, "cp": 2}, {"cp": 2, "tp": 2}, {"cp": 4}] if cluster else [{}]
+    # Across the processes run first the requests, then positions and weights, then weights.
+    meshes = [{"dp": 2, "cp": 2}, {"cp": 2, "tp": 2}, {"cp": 4}, {"tp": 4}] if cluster else [{}]
     print(json.dumps({"runs": [generate(folder, **axes) for axes in meshes], "fit": fit(folder)}))
