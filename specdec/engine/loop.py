@@ -184,7 +184,7 @@ class Loop:
                 continue
             request, own = seats[slot].request, slice(ends[row], ends[row + 1])
             if logged:
-                logits = None if info.draft_logits is None else info.draft_logits[row]
+                logits = None if info.draft_logits is None else np.asarray(info.draft_logits[row])
                 request.log.add(len(request.output), counts[row], logits)
             if policy_state is not None:
                 request.policy_state = jax.tree.map(itemgetter(row), policy_state)

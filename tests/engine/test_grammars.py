@@ -143,6 +143,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(engine):
         ({"json_schema": {"$ref": "#"}}, "allows no token"),
         ({"json_schema": {"$ref": "#/$defs/missing"}}, "missing"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"$ref": "other.json"}}, "other.json"),
         ({"regex": "(a"}, "regex cannot be used"),
         ({"regex": "\ud800"}, "regex cannot be used"),
         ({"regex": "a" * 100_001}, "at most 100,000"),
