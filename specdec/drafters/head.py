@@ -62,10 +62,8 @@ class NeuralDrafter(Drafter):
         """Gathering a reduced head's borrowed rows costs more than using them."""
         if self.lm_head is not None or self.d2t is None:
             return self
-        drafter, shape = copy.copy(self), (target.config.hidden, self.d2t.shape[0])
-        head = jax.eval_shape(lambda: Linear(*shape, rngs=nnx.Rngs(0), dtype=target.dtype))
-        head.weight = nnx.Param(jax.jit(NeuralDrafter.head)(self, target))
-        drafter.lm_head = nnx.data(head)
+        drafter = copy.copy(self)
+        drafter.lm_head = nnx.data(Linear.of(jax.jit(NeuralDrafter.head)(self, target)))
         return drafter
 
     @property
