@@ -171,4 +171,8 @@ def read_method(reading: Reading, method: str) -> Any:
         raise ours.error(f"specdec.{foreign[0]} means nothing to {method}")
     if extras.get("lookup", 0) > MOST_MATCHED:
         raise ours.error(f"specdec.lookup can be at most {MOST_MATCHED}")
+    if "lookup" in extras:
+        reading.notes.append(
+            f"also copies what followed matches of up to {extras['lookup']} tokens"
+        )
     return replace(config, **extras)
