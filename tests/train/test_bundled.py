@@ -25,8 +25,6 @@ def test_it_drafts_as_in_speculators_and_is_accepted(smollm2):
         "Why do leaves change colour in autumn?",
     ]
     results = engine.generate(prompts, max_new_tokens=32)
-    ids = np.asarray(engine.drafter.vocab)[::16]
-    differing = np.abs(results[0].trace[0].draft_logits[:3, ids] - recorded["logits"]) > 2e-3
-    # That library has no lookup head, which here points to the " of" that followed " capital".
-    assert [(draft, ids[column]) for draft, column in np.argwhere(differing)] == [(1, 282)]
+    logits = results[0].trace[0].draft_logits[:3, ::16]
+    np.testing.assert_allclose(logits, recorded["logits"], atol=2e-3)
     assert acceptance_length(one for result in results for one in result.trace) > 2
