@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from specdec.drafters.base import Carry, Committed, Context, Drafter
+from specdec.drafters.candidates import Candidates
 from specdec.drafters.head import VocabConfig
 from specdec.drafters.index_share import Seed, Seeded, empty_seed, seed_or_else
 from specdec.drafters.recurrent import RecurrentDrafter
@@ -87,7 +88,8 @@ class MTP(RecurrentDrafter):
     ) -> tuple[Draft, Caches]:
         if not self.config.seed_size:
             return super().propose(target, caches, carry, context)
-        (state, seed), first = carry, self.choose(context, self.logits(target, carry.state), 0)
+        (state, seed), scores = carry, Candidates(self.logits(target, carry.state), self.vocab)
+        first = scores.choose(context, 0, target.config.vocab_size)
         fell_back = jnp.zeros(len(seed), bool)
         if context.draft_tokens > 1:
             x = self.layer_input(target, state[:, None], first[0][:, None])

@@ -88,11 +88,6 @@ class Stepwise(Drafter):
             first = scores.choose(context, 0, target.config.vocab_size)
         return self.draft_on(target, caches, state, first, context)
 
-    def choose(self, context: Context, logits: Array, index: int | Array) -> Choice:
-        """`Context.choose`, with the choice as a target id."""
-        columns, logits = context.choose(logits, index)
-        return self.target_ids(columns), logits
-
     def draft_on(
         self,
         target: Target,

@@ -31,8 +31,9 @@ class Shortsighted(specdec.Wrapper):
 class Boastful(Eagle):
     """Takes the likeliest token, and reports it as a draw."""
 
-    def choose(self, context, logits, index):
-        return logits.argmax(axis=-1), super().choose(context, logits, index)[1]
+    def propose(self, target, caches, carry, context):
+        draft, caches = super().propose(target, caches, carry, context)
+        return draft.replace(tokens=draft.logits.argmax(axis=-1)), caches
 
 
 class Recall(specdec.Drafter):
