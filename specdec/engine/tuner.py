@@ -110,10 +110,8 @@ class Tuner:
             # A great loss may be a wrong one, and must not put off the next trial for ever.
             loss = min(prices.get(rival, 0) / prices[best] - 1, 1)
             if rival not in costs or self._savings[rival] >= loss + _PAUSE:
-                self._savings[rival], self._trials[kind] = (
-                    0,
-                    _Trial(best, rival, rival not in costs),
-                )
+                self._savings[rival] = 0
+                self._trials[kind] = _Trial(best, rival, cold=rival not in costs)
                 return self.plan(kind, asked)
         return Plan(best, timed=False)
 
