@@ -126,6 +126,17 @@ def mask_scores(
     return jnp.concatenate(masked, axis=1)
 
 
+def mask_last_pages(
+    scores: Float[Array, "tile keys"], position: Array, limits: Int[Array, " tile"], lowest: Array
+) -> Float[Array, "tile keys"]:
+    """`mask_scores` for rows that start at 0, skipped in the pages below their `lowest` limit."""
+    return lax.cond(
+        lowest < position + scores.shape[1],
+        lambda: mask_scores(scores, position, None, limits),
+        lambda: scores,
+    )
+
+
 def page_id(table: Ref, request: Array, index: Array, pages: int) -> Array:
     """A table entry, forced into the pool: an empty request reads a page too, and ignores it."""
     return jnp.clip(table[request, jnp.minimum(index, table.shape[1] - 1)], 0, pages - 1)

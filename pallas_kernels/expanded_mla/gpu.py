@@ -196,11 +196,7 @@ def _stream(
         plgpu.barrier_wait(shared.keys_loaded.at[stage])
         scores = pl.run_state(multiply)(plgpu.ACC.init(hopper.zero_tile(_KEYS)))
         plgpu.barrier_arrive(shared.keys_used.at[stage], predicate=reused)
-        scores = lax.cond(
-            lowest_limit < position + _KEYS,
-            lambda: hopper.mask_scores(scores, position, None, limits),
-            lambda: scores,
-        )
+        scores = hopper.mask_last_pages(scores, position, limits, lowest_limit)
         weights, decay, softmax = softmax.absorb(scores, scale)
         acc *= hopper.across(decay, _WIDTH)
         plgpu.barrier_wait(shared.values_loaded.at[stage])

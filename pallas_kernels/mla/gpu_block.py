@@ -142,11 +142,7 @@ def score(
 
         plgpu.barrier_wait(shared.loaded.at[stage])
         scores = pl.run_state(multiply)(plgpu.ACC.init(hopper.zero_tile(TILE)))
-        scores = lax.cond(
-            lowest_limit < position + TILE,
-            lambda: hopper.mask_scores(scores, position, None, limits),
-            lambda: scores,
-        )
+        scores = hopper.mask_last_pages(scores, position, limits, lowest_limit)
         weights, decay, softmax = softmax.absorb(scores, scale)
         weights = weights.astype(q.dtype)
         plgpu.barrier_wait(shared.accumulated)

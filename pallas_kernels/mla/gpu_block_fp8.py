@@ -100,11 +100,7 @@ def score(
         plgpu.barrier_wait(shared.widened.at[stage])
         plgpu.barrier_wait(shared.accumulated)
         scores = pl.run_state(multiply)(plgpu.ACC.init(hopper.zero_tile(TILE)))
-        scores = lax.cond(
-            lowest_limit < position + TILE,
-            lambda: hopper.mask_scores(scores, position, None, limits),
-            lambda: scores,
-        )
+        scores = hopper.mask_last_pages(scores, position, limits, lowest_limit)
         weights, decay, softmax = softmax.absorb(scores, scale)
         shared.weights[...] = weights.astype(q.dtype)
         shared.factors[0] = decay
