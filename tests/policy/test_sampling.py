@@ -12,7 +12,7 @@ from scipy import special, stats
 
 import specdec
 from specdec import Draft, Layout, Policy, SamplingParams, Trial
-from specdec.drafters.eagle import Eagle
+from specdec.drafters.base import Context
 from specdec.policy import cutoffs
 from specdec.policy.sampling import Purpose, likeliest, sample, sample_draft, warp
 from specdec.policy.settings import Settings
@@ -249,12 +249,12 @@ def test_three_sampled_tokens_have_the_targets_joint_distribution(name):
 
 @pytest.mark.slow
 def test_the_joint_test_fails_a_biased_sampler(monkeypatch):
-    honest = Eagle.choose
+    honest = Context.choose
 
-    def argmax_reported_as_a_draw(self, context, logits, index):
-        return logits.argmax(axis=-1), honest(self, context, logits, index)[1]
+    def argmax_reported_as_a_draw(self, logits, index):
+        return logits.argmax(axis=-1), honest(self, logits, index)[1]
 
-    monkeypatch.setattr(Eagle, "choose", argmax_reported_as_a_draw)
+    monkeypatch.setattr(Context, "choose", argmax_reported_as_a_draw)
     jax.clear_caches()
     biased = joint_p_value(*pair("eagle", vocab_size=5), temperature=1.5, top_k=4, top_p=0.95)
     assert biased < 1e-9
