@@ -30,7 +30,8 @@ def record(family, switches):
     text = LAYERS | {"model_type": f"{family}_text", "attention_k_eq_v": "unified" in family}
     keys = {"text_config": text, "backbone_hidden_size": GEMMA["hidden_size"], **switches}
     built = AutoModelForCausalLM.from_config(AutoConfig.for_model(f"{family}_assistant", **keys))
-    facts = {"library": common.library("transformers"), "target": family, "gain": 1.0}
+    # At a gain of 1, a change in the weights' last bit moves the third draft's logits past 1e-4.
+    facts = {"library": common.library("transformers"), "target": family, "gain": 0.5}
     recording = Recording(f"{family}_assistant", *common.saved_form(built), facts)
     assistant = common.load(recording, attn_implementation="eager")
 
