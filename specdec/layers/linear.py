@@ -41,7 +41,9 @@ def project(
         return einsum("...i,oi->...o", x, weight, dtype)
     # A CPU repacks a product's right operand, which for a few rows costs more than the product.
     # So the weight goes on the left, against whole vectors of rows, and the barrier keeps it there.
-    rows = jnp.pad(x.reshape(count, -1), ((0, -count % 8 if count > 4 else 0), (0, 0)))
+    # Up to four rows are faster unpadded, but not in bfloat16, where one row widens the weight.
+    spare = -count % 8 if count > 4 or x.dtype == jnp.bfloat16 else 0
+    rows = jnp.pad(x.reshape(count, -1), ((0, spare), (0, 0)))
     out = jax.lax.optimization_barrier(einsum("oi,ri->or", weight, rows, dtype))
     return out.T[:count].reshape(*x.shape[:-1], -1)
 
