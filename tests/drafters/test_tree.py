@@ -34,7 +34,8 @@ def logprobs_after(target, drafter, tokens, length, path, depth):
     return jax.nn.log_softmax(drafter.logits(target, out[0, length + depth - 1]))
 
 
-def best_paths(target, drafter, history, width, nodes, depth):
+def path_scores(target, drafter, history, width, depth):
+    """The log-probability of each path that a tree weighs, level after level."""
     tokens = np.pad(history, (0, 32 - len(history)))[None]
     ids = (
         np.arange(target.config.vocab_size) if drafter.vocab is None else np.asarray(drafter.vocab)
@@ -52,7 +53,12 @@ def best_paths(target, drafter, history, width, nodes, depth):
             ]
         found += children
         frontier = sorted(children, reverse=True)[:width]
-    return [path for _, path in sorted(found, reverse=True)[:nodes]]
+    return {path: score for score, path in found}
+
+
+def best_paths(target, drafter, history, width, nodes, depth):
+    scores = path_scores(target, drafter, history, width, depth)
+    return sorted(scores, key=scores.get, reverse=True)[:nodes]
 
 
 @pytest.mark.parametrize("name", ["eagle3", pytest.param("mtp", marks=pytest.mark.slow)])

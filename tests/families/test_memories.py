@@ -10,7 +10,7 @@ from specdec import Handoff, ModelDrafter, SamplingParams, Tree, make_mesh
 from specdec.testing import checks, tiny_drafter, tiny_target
 from specdec.testing.reference import reference_logits
 from specdec.train import Example, Recipe, fit
-from tests.drafters.test_tree import best_paths
+from tests.drafters.test_tree import best_paths, path_scores
 from tests.helpers import (
     ATOL,
     Scripted,
@@ -100,8 +100,25 @@ def test_whole_prompts_on_four_ranks(family):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", METHODS)
 def test_as_a_tree(family):
-    target, scripted = models(family)
-    engine = engine_for(target, Tree(scripted.inner, width=3, nodes=12), **SIZES)
+    (target, scripted), weighed = models(family), {}
+
+    def note(depth, tokens, lengths, logprobs):
+        for row, length, found in zip(tokens.tolist(), lengths.tolist(), logprobs, strict=True):
+            weighed.setdefault((depth, *row[: length + 1]), np.ravel(found))
+
+    class Watched(Tree):
+        """A tree's draft has no logits, so they are read as it grows."""
+
+        def _grow(self, expand, context):
+            def watched(depth, *level):
+                logprobs, ids = expand(depth, *level)
+                seen = context.tokens, context.lengths, logprobs
+                jax.debug.callback(functools.partial(note, depth), *seen)
+                return logprobs, ids
+
+            return super()._grow(watched, context)
+
+    engine = engine_for(target, Watched(scripted.inner, width=3, nodes=12), **SIZES)
     results = engine.generate(PROMPTS, PARAMS)
     assert_as_with_no_cache(target, results)
     assert {0, 1, 2} <= accepted_counts(results)
@@ -109,6 +126,10 @@ def test_as_a_tree(family):
         history = PROMPTS[0] + results[0].token_ids[: one.emitted]
         paths = best_paths(target, scripted.inner, history, width=3, nodes=12, depth=3)
         assert sorted(one.drafted) == sorted(path[-1] for path in paths)
+        scores = path_scores(target, scripted.inner, history, width=3, depth=3)
+        expected = [score - scores.get(path[:-1], 0) for path, score in scores.items()]
+        found = np.concatenate([weighed[depth, *history] for depth in range(3)])
+        np.testing.assert_allclose(found, expected, atol=ATOL)
 
 
 @pytest.mark.slow
