@@ -1,5 +1,6 @@
 """Output follows its grammar, and is what masked plain decoding would give."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -16,8 +17,10 @@ from llguidance import LLMatcher, hf
 from scipy import special
 
 from specdec import BlockVerification, Engine, Handoff, SamplingParams, SpecdecError, Tree
+from specdec.drafters.assistant import Assistant, AssistantConfig
 from specdec.testing import tiny_drafter, tiny_target
 from specdec.testing.reference import reference_logits
+from specdec.testing.tiny import METHODS, randomized
 from tests.engine.laws import TOKENS, assert_joint_law, markov_engine
 from tests.helpers import (
     Scripted,
@@ -67,14 +70,14 @@ tokenizer = functools.cache(byte_tokenizer)
 
 
 @functools.cache
-def masked_greedy(index):
+def masked_greedy(index, target=TARGET):
     """With no cache, no drafts, and a parser that never goes back."""
     spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     grammar = LLMatcher.grammar_from_json_schema(SCHEMAS[index], spacing)
     matcher, output = LLMatcher(hf.from_tokenizer(tokenizer(), 261), grammar), []
     while EOS not in output:
         allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
-        logits = reference_logits(TARGET, PROMPTS[index] + output)[-1]
+        logits = reference_logits(target, PROMPTS[index] + output)[-1]
         output.append(int(np.where(allowed, logits, -np.inf).argmax()))
         assert matcher.consume_token(output[-1])
     return output
@@ -160,14 +163,23 @@ def test_a_bad_grammar_is_refused_before_anything_runs(engine, compilations, set
     assert (compilations, bool(engine.step().unfinished)) == ([], False)
 
 
-# One of each shape of draft that is drawn or branches. The fixture's are neither.
+def models(method):
+    if method == "tree":
+        return TARGET, Tree(tiny_drafter("eagle3", TARGET), width=2, nodes=6)
+    if method != "assistant":
+        return TARGET, tiny_drafter(method, TARGET)
+    gemma = tiny_target("gemma4_text", vocab_size=261)
+    layers = dataclasses.replace(gemma.config, storing=0, moe=None, input_width=0)
+    config = AssistantConfig(model=layers, target_hidden=layers.hidden)
+    return gemma, randomized(lambda rngs: Assistant(config, rngs=rngs))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["eagle3", "dflash", "tree"])
+@pytest.mark.parametrize("method", [*METHODS, "assistant", "tree"])
 def test_two_hundred_samples_under_twenty_schemas_all_validate(method):
-    drafter = tiny_drafter("eagle3" if method == "tree" else method, TARGET)
-    drafter = Tree(drafter, width=2, nodes=6) if method == "tree" else drafter
+    target, drafter = models(method)
     options = {"batch_size": 16, "max_length": LENGTH, "rounds_per_call": 4, "draft_tokens": 3}
-    engine = Engine(TARGET, drafter, tokenizer(), **options)
+    engine = Engine(target, drafter, tokenizer(), **options)
     each = [SamplingParams(json_schema=schema, temperature=1, seed=0) for schema in SCHEMAS]
     results = engine.generate([[1, 2]] * 20, each, n=10, progress=False)
     formats = jsonschema.Draft202012Validator.FORMAT_CHECKER
@@ -176,7 +188,8 @@ def test_two_hundred_samples_under_twenty_schemas_all_validate(method):
         jsonschema.validate(json.loads(result.text), SCHEMAS[index // 10], format_checker=formats)
     assert len({result.text for result in results}) > 100
     results = engine.generate(PROMPTS * 4, GREEDY * 4, progress=False)
-    assert [result.token_ids for result in results[:4]] == [masked_greedy(i) for i in range(4)]
+    expected = [masked_greedy(index, target) for index in range(4)]
+    assert [result.token_ids for result in results[:4]] == expected
 
 
 class Partial(BlockVerification):
