@@ -16,7 +16,7 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Num
 
 from pallas_kernels import hopper
 from pallas_kernels.hopper import Ref
@@ -27,6 +27,7 @@ _EACH = plgpu.Layout.WG_STRIDED((WARPGROUP,), vec_size=1)
 # JAX 0.12 must be told that inline code leaves an input as it is, and JAX 0.11 cannot be.
 _INPUT = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 _OPERAND = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))  # type: ignore[abstract]
+_HALVES = {jnp.dtype(jnp.bfloat16): "bf16", jnp.dtype(jnp.float16): "f16"}
 
 
 def ids() -> Int[Array, " threads"]:
@@ -39,7 +40,7 @@ def each(value: int) -> Int[Array, " threads"]:
     return plgpu.layout_cast(jnp.full((WARPGROUP,), value, jnp.int32), _EACH)
 
 
-def shuffle(x: Int[Array, " threads"], lane: Int[Array, " threads"]) -> Int[Array, " threads"]:
+def shuffle(x: Num[Array, " threads"], lane: Int[Array, " threads"]) -> Num[Array, " threads"]:
     """What another thread of the same warp holds. `lane` wraps around."""
     return _ptx("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", [x, lane], results=[x.dtype])[0]
 
@@ -80,6 +81,37 @@ def load_four(ref: Ref, index: Int[Array, " threads"]) -> list[Float[Array, " th
     """`ref[index : index + 4]`, from float32 in global memory. `index` is a multiple of 4."""
     code = "{.reg .b64 a; mad.wide.s32 a, $5, 4, $4; ld.global.nc.v4.b32 {$0, $1, $2, $3}, [a];}"
     return _ptx(code, [ref, index], results=[jnp.float32] * 4, types=[_INPUT, _EACH])
+
+
+def load(ref: Ref, row: Array | int, column: Int[Array, " threads"]) -> Float[Array, " threads"]:
+    """`ref[row, column]` as float32, from floats in global memory that no thread writes."""
+    read = "ld.global.nc.b32 $0, [a];"
+    if half := _HALVES.get(ref.dtype):
+        read = f"ld.global.nc.b16 h, [a]; cvt.f32.{half} $0, h;"
+    operands, types = [ref, each(0) + row, column], [_INPUT, _EACH, _EACH]
+    return _ptx(f"{{{_address(ref, 1)} {read}}}", operands, results=[jnp.float32], types=types)[0]
+
+
+def store(
+    ref: Ref,
+    row: Array,
+    column: Int[Array, " threads"],
+    value: Float[Array, " threads"],
+    where: Bool[Array, " threads"],
+) -> None:
+    """`ref[row, column] = value`, from float32 to a 16-bit type in global memory."""
+    write = f"cvt.rn.{_HALVES[ref.dtype]}.f32 h, $3; setp.ne.b32 p, $4, 0; @p st.global.b16 [a], h;"
+    operands = [ref, each(0) + row, column, value, where.astype(jnp.int32)]
+    _ptx(f"{{.reg .pred p; {_address(ref, 0)} {write}}}", operands)
+
+
+def _address(ref: Ref, first: int) -> str:
+    """Puts into `a` the place of three operands: a matrix, a row and a column."""
+    size = ref.dtype.itemsize
+    return (
+        f".reg .b64 a; .reg .b16 h; mad.wide.s32 a, ${first + 1}, {size * ref.shape[1]}, ${first};"
+        f"mad.wide.s32 a, ${first + 2}, {size}, a;"
+    )
 
 
 def start_gather(source: Ref, rows: Int[Array, " tile"], tile: Ref, half: Array) -> None:

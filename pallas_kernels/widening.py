@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.backends import target_device
+from pallas_kernels.dequantize.api import dequantize
 from pallas_kernels.products import einsum
 from pallas_kernels.quantized import Matrix, QuantizedMatrix
 from pallas_kernels.varying import varying_like
@@ -28,7 +29,7 @@ def widening_product(
     (outputs, inputs), on_cpu = matrix.shape, target_device().platform == "cpu"
     tile = max((_CPU_TILE if on_cpu else _TILE) // inputs // 8, 1) * 8
     if outputs <= tile or not is_whole(matrix):
-        return einsum("ri,oi->ro", rows, matrix.dequantize(rows.dtype), dtype)
+        return einsum("ri,oi->ro", rows, dequantize(matrix, rows.dtype), dtype)
 
     # A last tile that would overhang moves back, both as it is read and as it is written.
     def multiply(index: Array, out: Array) -> Array:
@@ -36,7 +37,7 @@ def widening_product(
             each = x.shape[-1] // outputs
             return lax.dynamic_slice_in_dim(x, index * tile * each, tile * each, axis=-1)
 
-        weights = jax.tree.map(part, matrix).dequantize(rows.dtype)
+        weights = dequantize(jax.tree.map(part, matrix), rows.dtype)
         product = einsum("oi,ri->or", weights, rows, dtype)
         return lax.dynamic_update_slice_in_dim(out, product, index * tile, axis=0)
 

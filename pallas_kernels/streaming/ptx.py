@@ -20,12 +20,12 @@ def run(
     code: str,
     *,
     inputs: Sequence[Ref] = (),
-    shared: Sequence[Ref] = (),
+    written: Sequence[Ref] = (),
     values: Sequence[Array] = (),
 ) -> None:
     """$0, $1, ... are the refs' addresses, and then the thread's own 32-bit numbers of `values`."""
     layouts = [MATRIX if value.ndim else plgpu.Layout.WG_SPLAT(()) for value in values]
-    types = [_INPUT] * len(inputs) + [plgpu.RefType()] * len(shared) + layouts
+    types = [_INPUT] * len(inputs) + [plgpu.RefType()] * len(written) + layouts
 
     @plgpu.inline_mgpu(arg_types=tuple(types))
     def emit(_: Any, *args: Any) -> None:
@@ -44,4 +44,4 @@ def run(
         void = ir.Type.parse("!llvm.void")
         llvm.inline_asm(void, operands, f"{{{code}}}", constraints, has_side_effects=True)
 
-    emit(*inputs, *shared, *values)
+    emit(*inputs, *written, *values)

@@ -24,7 +24,7 @@ RUN = 128  # The inputs that are widened at a time.
 TURNED = plgpu.Layout.WGMMA_TRANSPOSED  # For the transpose of rows in shared memory.
 
 
-def _parts(matrix: Matrix | Ref) -> dict[str, Any]:
+def parts_of(matrix: Matrix | Ref) -> dict[str, Any]:
     """What goes through the ring."""
     if not isinstance(matrix, QuantizedMatrix):
         return {"plain": matrix}
@@ -55,7 +55,7 @@ class RingShape(NamedTuple):
                 shape = max(self.depth // matrix.group, 2), TILE
             return plgpu.SMEM((slots, self.factors, *shape), dtype)
 
-        weights = {name: buffer(name, part.dtype) for name, part in _parts(matrix).items()}
+        weights = {name: buffer(name, part.dtype) for name, part in parts_of(matrix).items()}
         copies = 1 + (gains is not None) + self.factors * len(weights)
         return {
             "rows": hopper.operand((slots, self.height, self.depth), rows.dtype),
@@ -94,7 +94,7 @@ class Ring:
     ) -> None:
         """`tile` is a place in the stack, if there is one, and then which 64 outputs."""
         *stack, outputs = tile
-        for name, source in _parts(matrix).items():
+        for name, source in parts_of(matrix).items():
             target = self.weights[name].at[slot, factor]
             length, width = target.shape
             if name == "plain":
@@ -164,19 +164,18 @@ class Ring:
             return hopper.matmul_add(total, parts["plain"], self.rows.at[slot].transpose((1, 0)))
         for run in range(self.shape.depth // RUN):
             rows = self.rows.at[slot, :, hopper.chunk(run, RUN)].transpose((1, 0))
-            total = _add_run(total, self.like, parts, run, rows)
+            total = _add_run(total, *unscaled(self.like, parts, run), rows)
         return total
 
 
-def _add_run(
-    total: Array, like: QuantizedMatrix, parts: dict[str, Ref], run: int, rows: Ref
-) -> Float[Array, "tile height"]:
+def unscaled(
+    like: QuantizedMatrix, parts: dict[str, Ref], run: int
+) -> tuple[Float[Array, "tile run"], list[Float[Array, " tile"]]]:
+    """A run's codes less their zeros, in bfloat16, and the scales of each of its groups."""
+
     def of_each_group(name: str) -> list[Float[Array, " tile"]]:
         groups = range(run * RUN // like.group, pl.cdiv((run + 1) * RUN, like.group))
         return [plgpu.load(parts[name].at[n], layout=hopper.ROWS, optimized=False) for n in groups]
-
-    def spread(groups: list[Array]) -> Float[Array, "tile run"]:
-        return jnp.concatenate([hopper.across(x, RUN // len(groups)) for x in groups], axis=1)
 
     codes = parts["codes"].at[hopper.chunk(run, RUN // span(like.element))]
     weights = unpacking.unpack(codes, like.element)
@@ -185,10 +184,19 @@ def _add_run(
         weights -= spread([x.astype(weights.dtype) for x in zeros])
     elif like.element == "int4":
         weights -= INT4_ZERO + unpacking.INT4_BIAS
-    if "scales" not in parts:
-        return hopper.matmul_add(total, weights, rows)
+    return weights, [scale_values(x) for x in of_each_group("scales")] if "scales" in parts else []
 
-    scales, height = [scale_values(x) for x in of_each_group("scales")], total.shape[1]
+
+def spread(groups: list[Float[Array, " tile"]]) -> Float[Array, "tile run"]:
+    return jnp.concatenate([hopper.across(x, RUN // len(groups)) for x in groups], axis=1)
+
+
+def _add_run(
+    total: Array, weights: Array, scales: list[Array], rows: Ref
+) -> Float[Array, "tile height"]:
+    if not scales:
+        return hopper.matmul_add(total, weights, rows)
+    height = total.shape[1]
     if len(scales) == 1 and height < RUN:  # The product has fewer numbers to scale.
         product = hopper.matmul_add(hopper.zero_tile(height), weights, rows)
         return total + product * hopper.across(scales[0].astype(jnp.float32), height)

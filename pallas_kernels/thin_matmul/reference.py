@@ -25,13 +25,14 @@ def thin_matmul(
     if gains is not None:
         rows = rms_norm(rows, gains, eps, offset)
     products: list[Array] = []
+    kind = jnp.float32 if gated or residual is not None or dtype != rows.dtype else dtype
     for matrix in matrices:
         if isinstance(matrix, QuantizedMatrix):
             # Or XLA could widen every matrix ahead of time, even ahead of a loop around this.
             rows, matrix, products = jax.lax.optimization_barrier((rows, matrix, products))
-            products.append(widening_product(rows, matrix, jnp.float32))
+            products.append(widening_product(rows, matrix, kind))
         else:
-            products.append(einsum("ri,oi->ro", rows, matrix, jnp.float32))
+            products.append(einsum("ri,oi->ro", rows, matrix, kind))
     out = jax.nn.silu(products[0]) * products[1] if gated else jnp.concatenate(products, axis=1)
     return (out if residual is None else out + residual).astype(dtype)
 

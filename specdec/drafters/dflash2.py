@@ -1,6 +1,6 @@
 """DFlash 2: DFlash with convolutions along the block, and a selector among each slot's best."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -65,7 +65,9 @@ class ConvolvedLayer(DecoderLayer):
         self.attention_conv = Convolutions(config, rngs=rngs, dtype=dtype)
         self.mlp_conv = Convolutions(config, rngs=rngs, dtype=dtype)
 
-    def __call__(self, x: Array, view: View, cache: LayerCache) -> tuple[Array, LayerCache]:
+    def __call__(
+        self, x: Array, view: View, cache: LayerCache, ahead: Sequence[Linear] = ()
+    ) -> tuple[Array, LayerCache]:
         mixed, finish = self.attention_conv(self.normed(x))
         attended, cache = self.self_attn(mixed, view, cache)
         x += finish(attended)

@@ -1,15 +1,17 @@
 """The decoder layer: attention, then a feed-forward block, each on the normed stream."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import jax
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from pallas_kernels.backends import target_device
 from specdec.layers.config import DeltaNetConfig, GQAConfig, LayerConfig
 from specdec.layers.deltanet import DeltaNet
 from specdec.layers.gqa import GQA
+from specdec.layers.linear import Linear
 from specdec.layers.mixtures import feed_forward_block
 from specdec.layers.mla import MLA
 from specdec.layers.moe import MLP
@@ -49,15 +51,21 @@ class DecoderLayer(nnx.Module):
         return self.linear_attn if hasattr(self, "linear_attn") else self.self_attn
 
     def __call__(
-        self, x: Float[Array, "batch rows hidden"], view: View, cache: LayerCache
+        self,
+        x: Float[Array, "batch rows hidden"],
+        view: View,
+        cache: LayerCache,
+        ahead: Sequence[Linear] = (),
     ) -> tuple[Float[Array, "batch rows hidden"], LayerCache]:
+        """`ahead` are the layers of the product that follows, for the kernels to fetch."""
         if isinstance(mixer := self.mixer, MLA):
             attended, cache = mixer(self.normed(x), view, cache)
             x += attended
         else:
-            ahead = [self.mlp.gate_proj, self.mlp.up_proj] if isinstance(self.mlp, MLP) else []
-            x, cache = mixer(x, view, cache, norm=self.input_layernorm, residual=x, ahead=ahead)
-        return self.feed_forward(x, view), cache
+            mlp, norm = self.mlp, self.input_layernorm
+            then = [mlp.gate_proj, mlp.up_proj] if isinstance(mlp, MLP) else []
+            x, cache = mixer(x, view, cache, norm=norm, residual=x, ahead=then)
+        return self.feed_forward(x, view, ahead), cache
 
     @property
     def has_indexer(self) -> bool:
@@ -71,10 +79,11 @@ class DecoderLayer(nnx.Module):
     def normed(self, x: Array) -> Array:
         return x if self.input_layernorm is None else self.input_layernorm(x)
 
-    def feed_forward(self, x: Array, view: View) -> Array:
+    def feed_forward(self, x: Array, view: View, ahead: Sequence[Linear] = ()) -> Array:
+        norm = self.post_attention_layernorm
         if isinstance(self.mlp, MLP):
-            return self.mlp(x, view.layout, norm=self.post_attention_layernorm, residual=x)
-        return x + self.mlp(self.post_attention_layernorm(x), view.layout)
+            return self.mlp(x, view.layout, norm=norm, residual=x, ahead=ahead)
+        return x + self.mlp(norm(x), view.layout)
 
 
 # Layers are unrolled, since a scan would copy each one's weights; this traces each kind once.
@@ -85,11 +94,14 @@ def run_layers(
     layers: Iterable[DecoderLayer], x: Float[Array, "batch rows hidden"], view: View, caches: Caches
 ) -> tuple[list[Float[Array, "batch rows hidden"]], Caches]:
     """Returns the residual stream before the first layer and after each."""
-    stream, written, seen = [x], [], view
-    for layer, cache in zip(layers, caches, strict=True):
+    stream, written, seen, stack = [x], [], view, list(layers)
+    on_gpu = target_device().platform == "gpu"
+    # The first layer stands in for a next one at the end, which saves tracing the last apart.
+    for layer, after, cache in zip(stack, stack[1:] + stack[:1], caches, strict=True):
+        ahead = after.mixer.inputs if on_gpu and isinstance(after.mixer, GQA) else []
         if layer.has_indexer:
             seen, cache = _narrow(layer, x, view, cache)
-        x, cache = _run_layer(layer, x, seen, cache)
+        x, cache = _run_layer(layer, x, seen, cache, ahead)
         stream.append(x)
         written.append(cache)
     return stream, tuple(written)

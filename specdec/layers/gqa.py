@@ -9,10 +9,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import HeadNorms
 from specdec.layers.config import DeltaNetConfig, GQAConfig, MLAConfig
 from specdec.layers.linear import Linear, project_each, project_onto
 from specdec.layers.norms import RMSNorm
-from specdec.layers.rope import rotate
+from specdec.layers.rope import rotate, turns_at
+from specdec.memory import rotary
 from specdec.memory.kind import LayerCache
 from specdec.memory.tokens import Entry, Window
 from specdec.memory.view import Entries, View
@@ -47,6 +49,11 @@ class GQA(nnx.Module):
         entry = Entry(self.config.kv_heads, self.config.head_dim)
         return {"keys": entry, "values": entry}
 
+    @property
+    def inputs(self) -> list[Linear]:
+        """The layers of its first product."""
+        return [self.q_proj, self.k_proj, self.v_proj]
+
     def entries(
         self, x: Float[Array, "batch rows inputs"], positions: Int[Array, "#batch rows"]
     ) -> Entries:
@@ -64,16 +71,31 @@ class GQA(nnx.Module):
         ahead: Sequence[Linear] = (),
     ) -> tuple[Float[Array, "batch rows outputs"], LayerCache]:
         """A `norm` of the input and a `residual` for the output run inside the kernels."""
-        config, inputs = self.config, (self.q_proj, self.k_proj, self.v_proj)
-        q, keys, values = project_each(x, view.layout, *inputs, norm=norm, ahead=[self.o_proj])
-        cache = view.write(cache, self._entries(keys, values, view.positions))
+        config, layout = self.config, view.layout
+        q, keys, values = project_each(x, layout, *self.inputs, norm=norm, ahead=[self.o_proj])
         if config.gated:
             q, gate = jnp.split(q.reshape(*x.shape[:2], config.heads, -1), 2, axis=-1)
-        q = self._rotated(q, self.q_norm, view.positions)
+        q, cache = self._positioned(q, keys, values, view, cache)
         sinks = None if self.sinks is None else self.sinks[...]
         out = view.gqa(q, cache, config.head_dim**-0.5, config.window, sinks=sinks)
         out = (out * jax.nn.sigmoid(gate) if config.gated else out).reshape(*x.shape[:2], -1)
-        return project_onto(residual, out, view.layout, self.o_proj, ahead), cache
+        return project_onto(residual, out, layout, self.o_proj, ahead), cache
+
+    def _positioned(
+        self, q: Array, keys: Array, values: Array, view: View, cache: LayerCache
+    ) -> tuple[Float[Array, "batch rows heads width"], LayerCache]:
+        """The queries after their norm and RoPE, and the cache with the rows' entries."""
+        rope, width, norms = self.config.rope, self.config.head_dim, None
+        if not rotary.has_kernel(view, cache, width, q.dtype):
+            cache = view.write(cache, self._entries(keys, values, view.positions))
+            return self._rotated(q, self.q_norm, view.positions), cache
+        if self.q_norm and self.k_norm:
+            weights = self.q_norm.weight[...], self.k_norm.weight[...]
+            norms = HeadNorms(*weights, self.q_norm.eps, self.q_norm.offset)
+        # Where one kernel made all three, XLA sees that these are its result.
+        heads = jnp.concatenate([jax.lax.collapse(q, 2), keys, values], axis=2)
+        heads, turns = heads.reshape(*q.shape[:2], -1, width), turns_at(view.positions, rope, width)
+        return rotary.rotated_and_written(view, cache, heads, turns, norms)
 
     def _entries(self, keys: Array, values: Array, positions: Array) -> Entries:
         keys = self._rotated(keys, self.k_norm, positions)

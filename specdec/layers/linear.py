@@ -11,7 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import QuantizedMatrix, thin_matmul, thin_matmul_implementation
+from pallas_kernels import QuantizedMatrix, dequantize, thin_matmul, thin_matmul_implementation
 from pallas_kernels.backends import target_device
 from pallas_kernels.products import einsum
 from pallas_kernels.quantized import Matrix
@@ -56,7 +56,7 @@ def widened(x: Array, weight: Matrix) -> tuple[Array, Array]:
     if not isinstance(weight, QuantizedMatrix):
         return x, weight
     x, tied = jax.lax.optimization_barrier((x, weight))
-    return x, tied.dequantize(weight.dtype)
+    return x, dequantize(tied, weight.dtype)
 
 
 def random_matrix(shape: tuple[int, ...], rngs: nnx.Rngs, dtype: DTypeLike) -> Array:

@@ -37,10 +37,11 @@ class MLP(nnx.Module):
         *,
         norm: RMSNorm | None = None,
         residual: Array | None = None,
+        ahead: Sequence[Linear] = (),
     ) -> Float[Array, "... hidden"]:
         """A `norm` of the input and a `residual` for the output run inside the kernels."""
         wide = swiglu(x, layout, self.gate_proj, self.up_proj, norm, ahead=[self.down_proj])
-        return project_onto(residual, wide, layout, self.down_proj)
+        return project_onto(residual, wide, layout, self.down_proj, ahead)
 
 
 class Router(nnx.Module):

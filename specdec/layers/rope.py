@@ -4,6 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import Turns
+from pallas_kernels.rotary.reference import rotated
 from specdec.layers.config import RopeConfig
 
 
@@ -33,16 +35,17 @@ def frequencies(config: RopeConfig, width: int) -> Float[np.ndarray, "pairs"]:
     return (base * (1 - slowed) + base / config.factor * slowed).astype(np.float32)
 
 
+def turns_at(positions: Int[Array, "#batch rows"], config: RopeConfig, head_dim: int) -> Turns:
+    width = int(head_dim * (1 if config.kind == "proportional" else config.fraction))
+    angles = positions[..., None] * frequencies(config, width)
+    cos, sin = config.amplitude * jnp.cos(angles), config.amplitude * jnp.sin(angles)
+    return Turns(cos, sin, config.interleaved)
+
+
 def rotate(
     x: Float[Array, "batch rows heads width"],
     positions: Int[Array, "#batch rows"],
     config: RopeConfig,
 ) -> Float[Array, "batch rows heads width"]:
     """Turns each pair of channels by its angle. Interleaved pairs come out as two halves."""
-    width = int(x.shape[-1] * (1 if config.kind == "proportional" else config.fraction))
-    x, kept = x[..., :width], x[..., width:]
-    angles = positions[..., None, None] * frequencies(config, width)
-    cos, sin = config.amplitude * jnp.cos(angles), config.amplitude * jnp.sin(angles)
-    a, b = (x[..., ::2], x[..., 1::2]) if config.interleaved else jnp.split(x, 2, axis=-1)
-    turned = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
-    return jnp.concatenate([turned, kept], axis=-1) if kept.size else turned
+    return rotated(x, turns_at(positions, config, x.shape[-1]))

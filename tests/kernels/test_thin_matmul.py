@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from pallas_kernels import quantize, thin_matmul, thin_matmul_implementation
+from pallas_kernels import QuantizedMatrix, quantize, thin_matmul, thin_matmul_implementation
 from pallas_kernels.streaming.tiling import choose_tiling
 from tests.kernels.backends import each_backend, pretend_device
 from tests.kernels.quantized_cases import random_matrix, takes_quantized
@@ -99,6 +99,17 @@ def test_quantised_weights_match_float64(backend, name):
     with running(backend):
         found = jax.jit(multiply)(rows, matrices)
     assert_close(found, product(rows, weights, gated), backend)
+
+
+@each_backend(only=takes_quantized)
+def test_groups_of_three_runs(backend):
+    rng = np.random.default_rng(0)
+    packed, scales = rng.integers(256, size=(64, 384), dtype=np.uint8), np.float32(64 * [[1, 9]])
+    matrix, rows = QuantizedMatrix.int4(packed, scales, 384), rng.normal(size=(2, 768))
+    rows = rows.astype(backend.dtype)
+    with running(backend):
+        found = jax.jit(partial(thin_matmul, implementation=backend.implementation))(rows, [matrix])
+    assert_close(found, product(rows, [np.asarray(matrix.dequantize())], False), backend)
 
 
 @each_backend(only=lambda backend: backend.implementation != "mosaic_tpu")

@@ -52,6 +52,23 @@ def load_four(ref, index):
     return [jnp.take(row, index + i, mode="fill", fill_value=jnp.inf) for i in range(4)]
 
 
+def load(ref, row, column):
+    return jnp.take(ref[row], column, mode="fill").astype(jnp.float32)
+
+
+def store(ref, row, column, value, where):
+    """Rewrites each run of 64 columns that a thread has a part in."""
+
+    @pl.loop(0, ref.shape[1] // 64)
+    def _(run):
+        own = where & (column // 64 == run)
+
+        @pl.when(own.any())
+        def _():
+            window, places = ref.at[row, pl.ds(64 * run, 64)], jnp.where(own, column % 64, 64)
+            window[...] = window[...].at[places].set(value.astype(ref.dtype), mode="drop")
+
+
 def start_gather(source, rows, tile, half):
     keys = jnp.where(rows[:, None] < 0, 0, source[...][rows])
     for block in range(0, tile.shape[1], 64):
@@ -68,7 +85,7 @@ def start_fp8_gather(source, rows, tile, half):
 
 @contextlib.contextmanager
 def modelled_threads():
-    models = [shuffle, sync_block, counters, clear, add, read, load_four]
+    models = [shuffle, sync_block, counters, clear, add, read, load_four, load, store]
     models += [start_gather, start_fp8_gather]
     with (
         mock.patch.multiple(threads, **{model.__name__: model for model in models}),
