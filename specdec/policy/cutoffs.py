@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from pallas_kernels import top_k_implementation, top_k_positions
 from pallas_kernels.backends import target_device
+from pallas_kernels.widening import is_whole
 from specdec.layers import loops
 from specdec.policy.settings import Settings
 
@@ -42,28 +44,37 @@ class Rule(NamedTuple):
         """Unnormalised probabilities, and 0 below `cut`."""
         return jnp.where(logits < cut, 0, jnp.exp((logits - peak) / self.temperature))
 
+    def total(self, logits: Logits, peak: CutOffs, cut: CutOffs) -> CutOffs:
+        return self.weights(logits, peak, cut).sum(axis=-1, keepdims=True)
+
 
 def exact(logits: Logits, rule: Rule) -> tuple[CutOffs, CutOffs]:
     """Each row's highest logit, which comes free, and the lowest that it keeps."""
-    best, _ = shortlist(logits)
-    listed, found = _among(best, logits, rule)
+    best = _best(logits)
+    peak, kth = best[..., :1], _kth(best, rule)
+    # Where top-k keeps only listed logits, top-p needs no pass over the others.
+    beyond = (rule.top_p < 1) & (kth <= best[..., -1:])
+    whole = jax.lax.cond(beyond.any(), lambda: rule.total(logits, peak, kth), lambda: peak)
+    total = jnp.where(beyond, whole, rule.total(best, peak, kth))
+    listed, found = _among(best, kth, total, rule)
     by_count, by_mass = ~found & (rule.top_k > 0), ~found & (rule.top_p < 1)
 
     # Stage 0 is top-k and stage 1 top-p. One that no row needs is skipped.
     def search(stage: Array, cut: CutOffs) -> CutOffs:
-        weights = jnp.where(stage == 0, 1, rule.weights(logits, best[..., :1], cut))
+        weights = jnp.where(stage == 0, 1, rule.weights(logits, peak, cut))
         wanted = jnp.where(stage == 0, rule.top_k, rule.top_p * weights.sum(-1, keepdims=True))
         needed = jnp.where(stage == 0, by_count, by_mass)
         return jnp.where(needed, jnp.fmax(cut, _reaching(logits, weights, wanted)), cut)
 
     start = jnp.where(found, listed, -jnp.inf)
-    return best[..., :1], jax.lax.fori_loop(1 - by_count.any(), 1 + by_mass.any(), search, start)
+    return peak, jax.lax.fori_loop(1 - by_count.any(), 1 + by_mass.any(), search, start)
 
 
 def rough(logits: Logits, rule: Rule) -> tuple[CutOffs, CutOffs]:
     """Close enough for drafts: it lists only the best of each residue class, and never searches."""
     best, _ = shortlist(_maxima(logits, _RANKED, axis=-2).max(axis=-2))
-    return best[..., :1], _among(best, logits, rule)[0]
+    peak, kth = best[..., :1], _kth(best, rule)
+    return peak, _among(best, kth, rule.total(logits, peak, kth), rule)[0]
 
 
 def grouped(logits: Logits, size: int) -> Float[Array, "batch rows groups size"]:
@@ -93,11 +104,29 @@ def shortlist(
     if logits.shape[-1] <= _RANKED:
         places = _leaders(logits, count)
         return jnp.take_along_axis(logits, places, -1), places
+    chosen, members = _best_groups(logits, count)
+    (values, places), size = shortlist(members, count), members.shape[-1] // count
+    return values, jnp.take_along_axis(chosen, places // size, -1) * size + places % size
+
+
+def _best(logits: Logits) -> Float[Array, "batch rows count"]:
+    """The values of the `shortlist`. A kernel, if there is one, does for its later stages."""
+    fits = logits.shape[-1] > _RANKED and logits.dtype == jnp.float32 and is_whole(logits)
+    if fits and top_k_implementation(logits, _SHORTLIST).name != "xla":
+        _, members = _best_groups(logits, _SHORTLIST)
+        places = top_k_positions(members, _SHORTLIST)
+        logits = jnp.where(places < 0, -jnp.inf, jnp.take_along_axis(members, places, -1))
+    return shortlist(logits)[0]
+
+
+def _best_groups(
+    logits: Logits, count: int
+) -> tuple[Int[Array, "batch rows count"], Float[Array, "batch rows members"]]:
+    """The groups with the best maxima, and their members side by side."""
     size = 1 << ((logits.shape[-1] - 1) // _RANKED).bit_length()
     chosen = _leaders(_maxima(logits, size, axis=-1)[..., 0], count)
     members = jnp.take_along_axis(grouped(logits, size), chosen[..., None], -2)
-    values, places = shortlist(members.reshape(*chosen.shape[:-1], -1), count)
-    return values, jnp.take_along_axis(chosen, places // size, -1) * size + places % size
+    return chosen, members.reshape(*chosen.shape[:-1], -1)
 
 
 def _leaders(values: Float[Array, "batch rows few"], count: int) -> Int[Array, "batch rows count"]:
@@ -116,20 +145,23 @@ def _leaders(values: Float[Array, "batch rows few"], count: int) -> Int[Array, "
     return jnp.where(ranks[..., None, :] == places[:count, None], places, 0).max(axis=-1)
 
 
+def _kth(best: Float[Array, "batch rows count"], rule: Rule) -> CutOffs:
+    """Top-k's cut-off, or -inf if the list does not have it."""
+    return _highest(best, jnp.arange(1, best.shape[-1] + 1) == rule.top_k)
+
+
+def _highest(best: Float[Array, "batch rows count"], flags: Array) -> CutOffs:
+    return jnp.where(flags, best, -jnp.inf).max(axis=-1, keepdims=True)
+
+
 def _among(
-    best: Float[Array, "batch rows count"], logits: Logits, rule: Rule
+    best: Float[Array, "batch rows count"], kth: CutOffs, total: CutOffs, rule: Rule
 ) -> tuple[CutOffs, Bool[Array, "batch rows 1"]]:
     """The cut-off as far as a list of the best logits tells it, and whether that is all."""
-
-    def highest(flags: Array) -> Array:
-        return jnp.where(flags, best, -jnp.inf).max(axis=-1, keepdims=True)
-
-    peak, count = best[..., :1], best.shape[-1]
-    kth = highest(jnp.arange(1, count + 1) == rule.top_k)
-    wanted = rule.top_p * rule.weights(logits, peak, kth).sum(axis=-1, keepdims=True)
-    short = rule.weights(best, peak, kth).cumsum(axis=-1) < wanted
+    count = best.shape[-1]
+    short = rule.weights(best, best[..., :1], kth).cumsum(axis=-1) < rule.top_p * total
     found = jnp.where(rule.top_k > 0, rule.top_k <= count, (rule.top_p == 1) | ~short[..., -1:])
-    return jnp.maximum(kth, highest(~short & (rule.top_p < 1))), found
+    return jnp.maximum(kth, _highest(best, ~short & (rule.top_p < 1))), found
 
 
 def _reaching(logits: Logits, weights: Logits, wanted: Array) -> CutOffs:

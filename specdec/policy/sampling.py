@@ -85,11 +85,14 @@ def sample_draft(
 def warp(logits: Logits, settings: Settings, *, exact: bool = True) -> Logits:
     """Applies the temperature and the cut-offs. A row then peaks at 0, unless it is greedy."""
     rule, uncut = cutoffs.Rule.of(settings), jnp.full_like(logits[..., :1], -jnp.inf, jnp.float32)
-    peak, cut = jax.lax.cond(
-        rule.cuts,
-        lambda: (cutoffs.exact if exact else cutoffs.rough)(logits, rule),
-        lambda: (logits.max(axis=-1, keepdims=True), uncut),
-    )
+    if exact or target_device().platform == "cpu":
+        peak, cut = jax.lax.cond(
+            rule.cuts,
+            lambda: (cutoffs.exact if exact else cutoffs.rough)(logits, rule),
+            lambda: (logits.max(axis=-1, keepdims=True), uncut),
+        )
+    else:  # On an accelerator a branch takes as long as what it would skip.
+        peak, cut = cutoffs.rough(logits, rule)
     # Subtracting the peak first keeps a tiny temperature from overflowing.
     scaled, least = (logits - peak) / rule.temperature, jnp.log(settings.min_p)[:, None, None]
     warped = jnp.where((logits < cut) | (scaled < least), -jnp.inf, scaled)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from operator import itemgetter
 from types import SimpleNamespace
 
 import jax
@@ -11,6 +12,7 @@ import pytest
 from scipy import special, stats
 
 import specdec
+from pallas_kernels import Choice
 from specdec import Draft, Layout, Policy, SamplingParams, Trial
 from specdec.drafters.base import Context
 from specdec.policy import cutoffs
@@ -138,6 +140,8 @@ def mixed_requests(vocab):
 @pytest.mark.parametrize(("vocab", "platform"), [(131, "cpu"), (20_011, "cpu"), (2500, "gpu")])
 def test_cut_offs_equal_those_found_by_sorting(vocab, platform, monkeypatch):
     monkeypatch.setattr(cutoffs, "target_device", lambda: SimpleNamespace(platform=platform))
+    if platform == "gpu":  # The reference then stands in for the kernel.
+        monkeypatch.setattr(cutoffs, "top_k_implementation", lambda *_: Choice("mosaic_gpu"))
     logits, params, settings = mixed_requests(vocab)
     warped = np.asarray(jax.jit(warp)(logits, settings))
     for rows, found, one in zip(logits, warped, params, strict=True):
@@ -155,9 +159,11 @@ def test_the_likeliest_id_is_the_first_of_the_highest(vocab):
 
 def test_a_batch_mate_that_needs_the_search_changes_no_cut_off():
     logits, params, settings = mixed_requests(1500)
-    (listed,) = np.nonzero([one["top_k"] in (1, 7, 64) for one in params])
-    alone = jax.jit(warp)(*jax.tree.map(lambda x: x[listed], (logits, settings)))
-    np.testing.assert_array_equal(alone, jax.jit(warp)(logits, settings)[listed])
+    # The first group needs no pass over the unlisted logits either: it has no rows with ties.
+    for counts, rows in ((1, 7), np.s_[::2]), ((1, 7, 64), np.s_[:]):
+        (listed,) = np.nonzero([one["top_k"] in counts for one in params])
+        alone = jax.jit(warp)(*jax.tree.map(itemgetter(listed), (logits[:, rows], settings)))
+        np.testing.assert_array_equal(alone, jax.jit(warp)(logits, settings)[listed][:, rows])
 
 
 def test_logits_split_over_a_mesh_give_the_same_draws():
