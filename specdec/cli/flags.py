@@ -59,7 +59,8 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
     add("--verify", choices=list(_POLICIES), default="token", help="block keeps more if sampling")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32 on a CPU")
     add("--quantize", choices=list(SCHEMES), help="round the target's weights as they load")
-    add("--quantize-drafter", choices=list(SCHEMES), help="the drafter's, which changes no output")
+    schemes, what = ["auto", "none", *SCHEMES], "the drafter's, which changes only the speed"
+    add("--quantize-drafter", choices=schemes, default="auto", help=what)
 
     add = parser.add_argument_group("devices").add_argument
     add("--batch-size", type=int, default=8, help="requests at once (default: %(default)s)")
@@ -139,6 +140,8 @@ def engine_of(args: argparse.Namespace, requests: int | None = None, **own: Any)
             jax.config.update("jax_num_cpu_devices", min(ranks, _CPU_DEVICES))
         mesh = make_mesh(cp=args.cp, tp=args.tp)
     options: dict[str, Any] = {name: getattr(args, name) for name in _OPTIONS}
+    if args.quantize_drafter == "none":
+        options["quantize_drafter"] = None
     options["policy"] = _POLICIES[args.verify]()
     if "temperature" in args:  # all its requests are known
         options |= {"chat": not args.no_chat, "greedy_only": args.temperature == 0}

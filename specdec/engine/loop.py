@@ -133,7 +133,8 @@ class Loop:
                     runner.admit(seat, scheduler.tables)
             if not pieces:
                 break
-            self._calls.append(runner.prefill(pieces, scheduler.tables))
+            decodes = any(piece.seat.request.decodes for piece in pieces)
+            self._calls.append(runner.prefill(pieces, scheduler.tables, decodes * self._peak))
 
         if seats := scheduler.decodable():
             self._calls.append(runner.decode(seats, scheduler.tables, demand=self._peak))

@@ -9,7 +9,10 @@ from jax.sharding import Mesh
 
 from pallas_kernels import Implementation
 from pallas_kernels.rounding import Scheme
+from specdec.drafters.base import Drafter
+from specdec.drafters.rounded import gains_by_rounding
 from specdec.errors import SpecdecError, whole_number
+from specdec.families.target import Target
 from specdec.layers.quantization import check_scheme
 from specdec.parallel.layout import Layout
 from specdec.policy.base import Policy
@@ -32,6 +35,9 @@ MOST = {
 }
 """Far above real use. Beyond these, compiling or allocating would take long to fail."""
 
+_FEW_ROWS = 8
+"""Up to this batch, all of a stepwise drafter's passes fit the kernel that reads FP8."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -46,7 +52,7 @@ class Options:
     greedy_only: bool = False
     copy_weights: bool | None = None
     quantize: Scheme | None = None
-    quantize_drafter: Scheme | None = None
+    quantize_drafter: Scheme | Literal["auto"] | None = "auto"
 
     memory_budget: int | None = None
     cache_pages: int | None = None
@@ -77,7 +83,8 @@ class Options:
                 object.__setattr__(self, name, whole_number(name, value, least, most))
         object.__setattr__(self, "seed", whole_number("seed", self.seed, least=None))
         check_scheme(self.quantize)
-        check_scheme(self.quantize_drafter, "quantize_drafter")
+        if self.quantize_drafter != "auto":
+            check_scheme(self.quantize_drafter, "quantize_drafter")
         if self.draft_cache not in (None, *DRAFT_CACHES):
             raise SpecdecError(
                 f"draft_cache must be one of {DRAFT_CACHES}, got {self.draft_cache!r}"
@@ -105,6 +112,13 @@ class Options:
             implementation=self.implementation,
         )
 
+    def drafter_scheme(self, drafter: Drafter, target: Target) -> Scheme | None:
+        """`quantize_drafter`, which by default is FP8 where that has been measured to win."""
+        if self.quantize_drafter != "auto":
+            return self.quantize_drafter
+        fits = self.mesh is None and self.implementation != "xla" and self.batch_size <= _FEW_ROWS
+        return "fp8" if fits and gains_by_rounding(drafter, target) else None
+
     # A CPU gains nothing from big calls, and streams more smoothly with small ones.
     @property
     def chunk_tokens(self) -> int:
@@ -127,7 +141,7 @@ class OptionKeywords(TypedDict, total=False):
     greedy_only: bool
     copy_weights: bool | None
     quantize: Scheme | None
-    quantize_drafter: Scheme | None
+    quantize_drafter: Scheme | Literal["auto"] | None
     memory_budget: int | None
     cache_pages: int | None
     cache_dtype: Literal["fp8"] | None

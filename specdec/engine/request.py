@@ -83,6 +83,11 @@ class Request:
         return max(self.prompt_length, len(self.tokens) - 1)
 
     @property
+    def decodes(self) -> bool:
+        """Whether rounds may follow its prefill."""
+        return not self.prefill_only and self.length + 1 < self.max_length
+
+    @property
     def unscored(self) -> Scored:
         """All is scored by the time of the first token. A prefill that is cut short starts over."""
         return Scored() if self.output else self.scored

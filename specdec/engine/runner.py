@@ -103,8 +103,8 @@ class Runner:
         given = self._placed(target, drafter)
         target, drafter = given.models
         drafter = drafter.prepared(target)
-        if options.quantize_drafter:
-            drafter = rounded_drafter(drafter, target, options.quantize_drafter)
+        if scheme := options.drafter_scheme(drafter, target):
+            drafter = rounded_drafter(drafter, target, scheme)
         prepared = self._placed(target, drafter)
         for name in ("identity", "first_identity"):
             self.__dict__.pop(name, None)
@@ -145,12 +145,18 @@ class Runner:
         elif self.sizes.blind and seat.reused:
             self.state = self._erase(self.state, self.arguments.reused_draft_pages(seat))
 
-    def prefill(self, pieces: Sequence[Piece], tables: np.ndarray) -> Call:
+    def prefill(self, pieces: Sequence[Piece], tables: np.ndarray, demand: int) -> Call:
+        """`demand` is as for `decode`, or 0 if no round will follow."""
         seats = [piece.seat for piece in pieces]
         busiest, extras = _busiest(seats), _extras(seats)
         width = next(w for w in self.sizes.chunk_widths if w >= busiest)
         work = self.arguments.prefill(pieces, tables, width, extras)
-        self.state, reply = self._prefill(self.weights, self.state, work, self.sizes.piece, extras)
+        arguments = work, self.sizes.piece, extras
+        if demand and not self._widths[extras] and len(self.tuner.lengths) == 1:
+            # The first answer needs both programs, and XLA gives each little more than a core.
+            first_round = self.arguments.decode([], tables), self._decoding(0, demand, extras)
+            self._compile([(self._prefill, arguments), (self._decode, first_round)])
+        self.state, reply = self._prefill(self.weights, self.state, *arguments)
         rows = zip(self.arguments.rows(seats, width), pieces, strict=True)
         scored = [(row, piece) for row, piece in rows if piece.scored[1]]
         return _sent(Call([piece.seat for piece in pieces if piece.samples], 0, reply, scored))
@@ -182,11 +188,8 @@ class Runner:
             chunks = (self.arguments.prefill([], tables, w, extras) for w in sizes.chunk_widths)
             calls += [(self._decode, (work, shape)) for shape in shapes]
             calls += [(self._prefill, (chunk, sizes.piece, extras)) for chunk in chunks]
-        with ThreadPoolExecutor() as threads:
-            lowered = (program.lower(self.weights, self.state, *rest) for program, rest in calls)
-            compiling = [threads.submit(one.compile) for one in lowered]
-        for future, (program, rest) in zip(compiling, calls, strict=True):
-            future.result()
+        self._compile(calls)
+        for program, rest in calls:
             self.state, _ = program(self.weights, self.state, *rest)
         jax.block_until_ready(self.state)
 
@@ -201,6 +204,12 @@ class Runner:
     def export(self, seat: Seat, tables: np.ndarray) -> tuple[dict[str, Any], dict[str, Any]]:
         width = padded_length(seat.request.prompt_length)
         return self._export(self.state, self.arguments.export([seat], tables), width)
+
+    def _compile(self, calls: Sequence[tuple[Any, tuple]]) -> None:
+        """Each program, for the arguments that follow the state, while the next is traced."""
+        with ThreadPoolExecutor() as threads:
+            lowered = (program.lower(self.weights, self.state, *rest) for program, rest in calls)
+            list(threads.map(jax.stages.Lowered.compile, lowered))
 
     def _take_in(self, seat: Seat, tables: np.ndarray) -> None:
         request, handoff = seat.request, seat.request.handoff

@@ -1,5 +1,6 @@
 """An engine with quantised weights gives what it would with those weights widened."""
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -10,9 +11,11 @@ import pytest
 from flax import nnx
 
 import specdec
+from benchmarks.shapes import MODELS, random_drafter, random_target
 from pallas_kernels import record_choices
 from specdec import Layout, SpecdecError, dequantized, make_mesh, quantized
 from specdec.drafters.rounded import rounded_drafter
+from specdec.engine.options import Options
 from specdec.families.keys.json_config import JsonConfig
 from specdec.families.registry import FAMILIES, read_target
 from specdec.layers.quantization import schemes_in
@@ -48,6 +51,36 @@ def test_both_settings_and_new_weights(name, tp):
     assert answer(engine) == expected
     with pytest.raises(SpecdecError, match="format"):
         engine.update_weights(quantized(target, "nvfp4"))
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "card", "scheme"),
+    [
+        ("eagle3", {}, "H100", "fp8"),
+        ("mtp", {}, "H100", "fp8"),
+        ("eagle3", {"quantize_drafter": None}, "H100", None),
+        ("eagle3", {"batch_size": 16}, "H100", None),
+        ("eagle3", {"implementation": "xla"}, "H100", None),
+        ("eagle3", {}, "A100", None),
+        ("dflash", {}, "H100", None),
+        ("dflash", {"quantize_drafter": "int4"}, "A100", "int4"),
+    ],
+)
+def test_a_drafter_is_rounded_by_default_only_where_that_wins(method, options, card, scheme):
+    def check():
+        target = random_target(large)
+        assert Options(**options).drafter_scheme(random_drafter(method, target), target) == scheme
+
+    large = dataclasses.replace(MODELS["qwen3-8b"], layers=MODELS["qwen3-8b"].layers[:1] * 4)
+    with pretend_device(f"NVIDIA {card}"):
+        jax.eval_shape(check)
+
+
+def test_a_small_drafter_is_not_rounded_by_default():
+    target, drafter = pair("llama/eagle3")
+    target = jax.tree.map(lambda x: x.astype(jnp.bfloat16), target)
+    with pretend_device():
+        assert Options().drafter_scheme(drafter, target) is None
 
 
 @pytest.mark.slow
