@@ -22,7 +22,7 @@ from jax.typing import DTypeLike
 
 import pallas_kernels
 from benchmarks import attention_peer
-from benchmarks.attention_shapes import MLA_SHAPES, SHAPES, Shape
+from benchmarks.attention_shapes import DRAWN_SHAPES, MLA_SHAPES, SHAPES, Shape
 from benchmarks.turns import IN_ORDER, Measure, finish, take_turns
 from pallas_kernels import Implementation
 from pallas_kernels.mla.gpu import plan_work
@@ -151,14 +151,16 @@ def main() -> None:
     args = parser.parse_args()
     work = {name: functools.partial(prepare, SHAPES[name]) for name in args.shapes or SHAPES}
     report = take_turns(work) | {"flashinfer-python": metadata.version("flashinfer-python")}
-    if report["shapes"].keys() >= MLA_SHAPES.keys():
-        mean = statistics.geometric_mean(report["shapes"][name]["ratio"] for name in MLA_SHAPES)
-        report["mla_geometric_mean"] = round(mean, 3)
-        print(f"MLA takes {mean:.3f} of FlashInfer's time (geometric mean)")
-    slowdowns = {name: row["mma_us"] / row["us"] for name, row in report["shapes"].items()}
-    for kind, is_mla in (("mla", True), ("gqa", False)):
-        if chosen := [x for name, x in slowdowns.items() if (name in MLA_SHAPES) == is_mla]:
-            report[f"mma_{kind}_geometric_mean"] = round(statistics.geometric_mean(chosen), 3)
+    gqa = [name for name, shape in SHAPES.items() if shape.kv_heads]
+    for kind, names in {"mla": MLA_SHAPES, "drawn": DRAWN_SHAPES, "gqa": gqa}.items():
+        rows = [report["shapes"].get(name) for name in names]
+        if all(rows):
+            slowdown = statistics.geometric_mean(row["mma_us"] / row["us"] for row in rows)
+            report[f"mma_{kind}_geometric_mean"] = round(slowdown, 3)
+        if all(row and "ratio" in row for row in rows):
+            mean = statistics.geometric_mean(row["ratio"] for row in rows)
+            report[f"{kind}_geometric_mean"] = round(mean, 3)
+            print(f"{kind}: {mean:.3f} of FlashInfer's time (geometric mean)")
     finish(work, report, args.output)
 
 

@@ -46,8 +46,21 @@ MLA_SHAPES = {
     "ragged": Shape(tuple(_RAGGED.tolist()), 4, 16),
     "block": Shape((16384,) * 16, 16, 16),
 }
+
+
+def _drawn(seed: int) -> Shape:
+    """A ragged MLA batch of some 30,000 to 500,000 keys, on which no kernel was tuned."""
+    rng = np.random.default_rng(seed)
+    shares = rng.lognormal(0, 0.5, round(2 ** rng.uniform(0, 7)))
+    lengths = (2 ** rng.uniform(15, 19) * shares / shares.sum()).astype(int).clip(64)
+    queries, heads = rng.choice([1, 2, 3, 4, 6, 8]), rng.choice([16, 32, 64, 128])
+    return Shape(tuple(lengths.tolist()), int(queries), int(heads))
+
+
+DRAWN_SHAPES = {f"drawn-{seed}": _drawn(seed) for seed in range(10)}
 SHAPES = {
     **MLA_SHAPES,
+    **DRAWN_SHAPES,
     **{
         f"qwen3-{batch}x{length}-q{queries}": Shape((length,) * batch, queries, 32, 8, 128)
         for batch, length in ((1, 32768), (64, 4096))

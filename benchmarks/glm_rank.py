@@ -24,6 +24,7 @@ from benchmarks import glm
 from benchmarks.attention_shapes import BYTES_PER_SECOND
 from benchmarks.rounds import seconds
 from benchmarks.shapes import Forced, normal
+from benchmarks.turns import Measure
 from pallas_kernels import Choice, quantize
 from specdec.drafters.mtp import MTP
 from specdec.engine.programs import Weights
@@ -49,7 +50,7 @@ def _gathered(tree: Any, axis_name: str, *, axis: int, tiled: bool) -> Any:
 
 
 _ALONE = {
-    "axis_index": lambda axis_name: 0,
+    "axis_index": lambda name, of_kernel=jax.lax.axis_index: 0 if name == "cp" else of_kernel(name),
     "all_gather": _gathered,
     "all_to_all": lambda x, axis_name, split, joined: jnp.moveaxis(x, split, joined),
 }
@@ -131,32 +132,40 @@ def bytes_read(target: Transformer, drafter: MTP, context: int, entry_bytes: int
     return verify + steps + layer(drafter.layer, rows, True) + ends
 
 
-def measure(keys: dict[str, Any], context: int, cache_dtype: Any = None) -> dict[str, float]:
-    target, drafter = random_models(glm.one_ranks(keys, glm.RANKS))
-    state = random_state(target, drafter, context, FirstRank(cache_dtype=cache_dtype))
-    weights, requests = Weights.of(target, Forced(drafter, RIGHT)), state.requests
+def prepare(keys: dict[str, Any], context: int, cache_dtype: Any = None) -> Measure:
+    keys, layout = glm.one_ranks(keys, glm.RANKS), FirstRank(cache_dtype=cache_dtype)
+
+    def inputs(target: Transformer, drafter: MTP) -> tuple[Weights, State, Requests]:
+        state = random_state(target, drafter, context, layout)
+        weights = Weights.of(target, Forced(drafter, RIGHT))
+        return weights, state.replace(requests=None), jax.device_put(state.requests)
 
     def rounds(weights: Weights, state: State, requests: Requests) -> tuple[State, specdec.Info]:
         state, info = specdec.decode(*weights.models, state.replace(requests=requests), ROUNDS)
         return state.replace(requests=None), info
 
     # On a mesh XLA multiplies by the dense matrices, so here too the kernel must not.
-    state, by_xla = state.replace(requests=None), lambda *_, **__: Choice("xla")
-    with mock.patch("specdec.layers.linear.thin_matmul_implementation", by_xla):
-        lowered = jax.jit(rounds, donate_argnums=1).lower(weights, state, requests)
+    shapes = jax.eval_shape(inputs, *glm.abstract_models(keys))
+    with mock.patch("specdec.layers.linear.thin_matmul_implementation", return_value=Choice("xla")):
+        lowered = jax.jit(rounds, donate_argnums=1).lower(*shapes)
     program = lowered.compile(GPU_OPTIONS if jax.default_backend() == "gpu" else None)
 
-    def call() -> specdec.Info:
-        nonlocal state
-        state, info = program(weights, state, requests)
-        return info
+    def measure() -> dict[str, float]:
+        weights, state, requests = inputs(*(models := random_models(keys)))
 
-    elapsed, info = seconds(call) / ROUNDS, call()
-    assert (np.asarray(info.added) == 1 + RIGHT).all(), "acceptance was not as forced"
-    assert not info.fell_back.any(), "a draft step ran the indexer"
-    read = bytes_read(target, drafter, context, 1 if cache_dtype else 2)
-    floor = read / BYTES_PER_SECOND
-    return {"bytes": round(read), "floor_ms": 1e3 * floor, "round_ms": 1e3 * elapsed}
+        def call() -> specdec.Info:
+            nonlocal state
+            state, info = program(weights, state, requests)
+            return info
+
+        elapsed, info = seconds(call) / ROUNDS, call()
+        assert (np.asarray(info.added) == 1 + RIGHT).all(), "acceptance was not as forced"
+        assert not info.fell_back.any(), "a draft step ran the indexer"
+        read = bytes_read(*models, context, 1 if cache_dtype else 2)
+        floor = read / BYTES_PER_SECOND
+        return {"bytes": round(read), "floor_ms": 1e3 * floor, "round_ms": 1e3 * elapsed}
+
+    return measure
 
 
 def main() -> None:
@@ -166,7 +175,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="write the figures here as JSON")
     args = parser.parse_args()
     keys = glm.CONFIG | {"num_hidden_layers": args.layers}
-    figures = measure(keys, glm.CONTEXT, args.cache_dtype)
+    figures = prepare(keys, glm.CONTEXT, args.cache_dtype)()
     print(
         text := json.dumps(
             {"device": jax.devices()[0].device_kind, **vars(args), **figures}, default=str

@@ -42,7 +42,7 @@ METHODS = {
 }
 BATCHES = {"qwen3-8b": [1, 16], "deepseek-v2-lite": [1, 16]}
 ROUNDS, RIGHT, PAGE_SIZE, CHUNK = 8, 2, 64, 4096
-MIXERS = "gqa", "mla", "expanded_mla", "gated_delta"
+MIXERS = "gqa", "mla", "expanded_mla", "sparse_mla", "gated_delta"
 GREEDY = specdec.SamplingParams(max_new_tokens=4096)
 SAMPLED = specdec.SamplingParams(max_new_tokens=4096, temperature=1, top_k=50, top_p=0.9)
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 
 import specdec
 from benchmarks import rounds
@@ -121,7 +122,8 @@ def time_first_answer(config: DecoderConfig) -> Measure:
         target, figures = random_target(config), {}
         drafter = jax.block_until_ready(random_drafter("eagle3", target))
         with tempfile.TemporaryDirectory() as folder:
-            jax.config.update("jax_compilation_cache_dir", folder)
+            compilation_cache.reset_cache()  # which has found that there is none
+            compilation_cache.set_cache_dir(folder)
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
             for name in ("cold_s", "cached_s"):
                 jax.clear_caches()

@@ -26,5 +26,5 @@ def test_the_rank_attends_for_all_heads_to_its_share_of_the_selection(monkeypatc
 
     monkeypatch.setattr(paged, "sparse_mla", spy)
     monkeypatch.setattr(glm_rank, "seconds", lambda call: 1.0)
-    glm_rank.measure(TINY, context=1000)  # which checks that acceptance was as forced
+    glm_rank.prepare(TINY, context=1000)()  # which checks that acceptance was as forced
     assert seen == {(16, 64 // 8)}
