@@ -25,7 +25,7 @@ from benchmarks.attention_shapes import BYTES_PER_SECOND
 from benchmarks.rounds import seconds
 from benchmarks.shapes import Forced, normal
 from benchmarks.turns import Measure
-from pallas_kernels import Choice, quantize
+from pallas_kernels import quantize
 from specdec.drafters.mtp import MTP
 from specdec.engine.programs import Weights
 from specdec.families.decoder import Transformer
@@ -144,10 +144,8 @@ def prepare(keys: dict[str, Any], context: int, cache_dtype: Any = None) -> Meas
         state, info = specdec.decode(*weights.models, state.replace(requests=requests), ROUNDS)
         return state.replace(requests=None), info
 
-    # On a mesh XLA multiplies by the dense matrices, so here too the kernel must not.
     shapes = jax.eval_shape(inputs, *glm.abstract_models(keys))
-    with mock.patch("specdec.layers.linear.thin_matmul_implementation", return_value=Choice("xla")):
-        lowered = jax.jit(rounds, donate_argnums=1).lower(*shapes)
+    lowered = jax.jit(rounds, donate_argnums=1).lower(*shapes)
     program = lowered.compile(GPU_OPTIONS if jax.default_backend() == "gpu" else None)
 
     def measure() -> dict[str, float]:

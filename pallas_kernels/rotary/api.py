@@ -10,7 +10,7 @@ _KERNELS = Kernels("rotary", ("mosaic_gpu",))
 
 
 def rotate_and_store(
-    heads: Float[Array, "rows heads+2*kv_heads width"],
+    heads: Float[Array, "rows all_heads width"],
     turns: Turns,
     k_pool: Float[Array, "pages page_size kv_heads*width"],
     v_pool: Float[Array, "pages page_size kv_heads*width"],

@@ -21,7 +21,7 @@ from specdec.families.target import Hidden, Target, TargetConfig
 from specdec.layers.config import GQAConfig, MoEConfig, RopeConfig
 from specdec.layers.gelu import GeluExperts, GeluMLP
 from specdec.layers.gqa import window
-from specdec.layers.linear import Embedding, Linear, project_each
+from specdec.layers.linear import Embedding, Linear, project_each, project_onto
 from specdec.layers.norms import RMSNorm
 from specdec.layers.rope import rotate
 from specdec.memory.kind import Caches, LayerCache
@@ -92,7 +92,7 @@ class Attention(nnx.Module):
             cache = view.write(cache, {"keys": keys, "values": values})
         q = rotate(self.q_norm(q), view.positions, config.rope)
         out = view.gqa(q, cache, 1.0, config.window).reshape(*rows, -1)
-        return project_each(out, view.layout, self.o_proj)[0], cache
+        return project_onto(None, out, view.layout, self.o_proj), cache
 
 
 class Router(nnx.Module):

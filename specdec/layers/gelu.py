@@ -7,7 +7,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from specdec.layers.linear import Linear, project_each
+from specdec.layers.linear import Linear, project_each, project_onto
 from specdec.layers.moe import Experts
 from specdec.parallel.layout import Layout
 
@@ -20,7 +20,7 @@ class GeluMLP(nnx.Module):
 
     def __call__(self, x: Float[Array, "... hidden"], layout: Layout) -> Float[Array, "... hidden"]:
         gate, up = project_each(x, layout, self.gate_proj, self.up_proj)
-        return project_each(jax.nn.gelu(gate) * up, layout, self.down_proj)[0]
+        return project_onto(None, jax.nn.gelu(gate) * up, layout, self.down_proj)
 
 
 class GeluExperts(Experts):

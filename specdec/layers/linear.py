@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 import jax
@@ -11,13 +12,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import QuantizedMatrix, dequantize, thin_matmul, thin_matmul_implementation
+from pallas_kernels import QuantizedMatrix, dequantize, thin_matmul
 from pallas_kernels.backends import target_device
 from pallas_kernels.products import einsum
 from pallas_kernels.quantized import Matrix
 from pallas_kernels.rounding import Scheme, scheme_of
 from pallas_kernels.widening import is_whole
-from specdec.layers.norms import LayerNorm, RMSNorm
+from specdec.layers.norms import RMSNorm
+from specdec.layers.thin import Split, by_kernel
 from specdec.parallel.layout import Layout
 
 _FEW_ROWS = 48
@@ -90,6 +92,7 @@ def project_each(
     *linears: Linear,
     norm: RMSNorm | None = None,
     ahead: Sequence[Linear] = (),
+    split: Split = "outputs",
 ) -> list[Array]:
     """`linear(norm(x))` for each, in one launch for neighbours of one format where a kernel can.
 
@@ -98,16 +101,13 @@ def project_each(
     runs = [list(run) for _, run in itertools.groupby(linears, _scheme)]
     if len(runs) > 1:
         pairs = zip(runs, [*runs[1:], ahead], strict=True)
-        return [
-            y for run, then in pairs for y in project_each(x, layout, *run, norm=norm, ahead=then)
-        ]
-    joined = _by_kernel(x, layout, linears, ahead, norm=norm)
-    if joined is None:
+        each = partial(project_each, x, layout, norm=norm, split=split)
+        return [y for run, then in pairs for y in each(*run, ahead=then)]
+    products = by_kernel(x, layout, _weights(linears), split, _weights(ahead), norm=norm)
+    if products is None:
         x = x if norm is None else norm(x)
         return [linear(x) for linear in linears]
-    ends = itertools.accumulate(linear.weight.shape[0] for linear in linears[:-1])
-    parts = zip(linears, jnp.split(joined, list(ends), axis=-1), strict=True)
-    return [linear.biased(part) for linear, part in parts]
+    return [linear.biased(y) for linear, y in zip(linears, products, strict=True)]
 
 
 def _scheme(linear: Linear) -> Scheme | None:
@@ -118,9 +118,10 @@ def project_onto(
     residual: Array | None, x: Array, layout: Layout, linear: Linear, ahead: Sequence[Linear] = ()
 ) -> Array:
     """`residual + linear(x)`."""
-    out = _by_kernel(x, layout, [linear], ahead, residual=residual)
-    if out is not None:
-        return linear.biased(out)
+    if out := by_kernel(
+        x, layout, _weights([linear]), "inputs", _weights(ahead), residual=residual
+    ):
+        return linear.biased(out[0])
     return linear(x) if residual is None else residual + linear(x)
 
 
@@ -132,46 +133,16 @@ def swiglu(
     norm: RMSNorm | None = None,
     ahead: Sequence[Linear] = (),
 ) -> Array:
-    out = (
-        None
-        if gate.bias is not None
-        else _by_kernel(x, layout, (gate, up), ahead, norm=norm, gated=True)
-    )
-    if out is not None:
-        return out
+    if gate.bias is None:
+        both = _weights([gate, up])
+        if out := by_kernel(x, layout, both, "outputs", _weights(ahead), norm=norm, gated=True):
+            return out[0]
     x = x if norm is None else norm(x)
     return jax.nn.silu(gate(x)) * up(x)
 
 
-def _by_kernel(
-    x: Array,
-    layout: Layout,
-    linears: Sequence[Linear],
-    ahead: Sequence[Linear],
-    *,
-    norm: RMSNorm | None = None,
-    gated: bool = False,
-    residual: Array | None = None,
-) -> Array | None:
-    """None if no kernel fits. XLA does best with each product apart, in the shape of `x`."""
-    matrices = [linear.weight[...] for linear in linears]
-    rows = jax.ShapeDtypeStruct((math.prod(x.shape[:-1]), x.shape[-1]), matrices[0].dtype)
-    choice = thin_matmul_implementation(rows, matrices, implementation=layout.other_kernels)
-    if choice.name == "xla":
-        return None
-    if isinstance(norm, LayerNorm):
-        x, norm = norm(x), None
-    out = thin_matmul(
-        x.astype(rows.dtype).reshape(rows.shape),
-        matrices,
-        norm=None if norm is None else (norm.weight[...], norm.eps),
-        norm_offset=0.0 if norm is None else norm.offset,
-        gated=gated,
-        residual=None if residual is None else residual.reshape(rows.shape[0], -1),
-        ahead=[linear.weight[...] for linear in ahead],
-        dtype=None if residual is None else residual.dtype,
-    )
-    return out.reshape(*x.shape[:-1], -1)
+def _weights(linears: Sequence[Linear]) -> list[Matrix]:
+    return [linear.weight[...] for linear in linears]
 
 
 class Embedding(nnx.Module):

@@ -9,10 +9,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import stored_width
+from pallas_kernels.backends import target_device
 from pallas_kernels.products import einsum
 from specdec.layers.config import MLAConfig
 from specdec.layers.indexer import Indexer, SparseView
-from specdec.layers.linear import Linear, widened
+from specdec.layers.linear import Linear, project_each, project_onto, widened
 from specdec.layers.norms import RMSNorm
 from specdec.layers.rope import rotate
 from specdec.memory.expanded import expanded_or
@@ -20,6 +21,7 @@ from specdec.memory.kind import LayerCache
 from specdec.memory.overflow import contained
 from specdec.memory.tokens import Entry
 from specdec.memory.view import Entries, Selection, View
+from specdec.parallel.layout import Layout
 
 
 class MLA(nnx.Module):
@@ -58,15 +60,19 @@ class MLA(nnx.Module):
     ) -> Entries:
         """What later tokens need of these."""
         index_keys = self.indexer.entries(x, positions) if self.indexer else {}
-        return self._latents(x, positions) | index_keys
+        return self._latents(self.kv_a_proj_with_mqa(x), positions) | index_keys
 
     def __call__(
         self, x: Float[Array, "batch rows inputs"], view: View, cache: LayerCache
     ) -> tuple[Float[Array, "batch rows outputs"], LayerCache]:
-        config = self.config
+        config, layout = self.config, view.layout
         view, cache = self.narrow(x, view, cache)
-        cache = view.write(cache, self._latents(x, view.positions))
-        q = self.q_proj(x) if config.q_rank is None else self.q_b_proj(self._q_latent(x))
+        q, kv = self._compressed(x, layout)
+        cache = view.write(cache, self._latents(kv, view.positions))
+        if config.q_rank is None:
+            (q,) = project_each(q, layout, self.q_proj)
+        else:
+            (q,) = project_each(q, layout, self.q_b_proj, norm=self.q_a_layernorm)
         nope, rope = jnp.split(q.reshape(*x.shape[:2], config.heads, -1), [config.nope_dim], -1)
 
         nope, up = widened(nope, self.kv_b_proj.weight[...])
@@ -75,13 +81,15 @@ class MLA(nnx.Module):
 
         def absorbed() -> Array:
             up_key, up_value = jnp.split(up, [config.nope_dim], axis=1)
-            q = _joined([einsum("bqhd,hdr->bqhr", nope, up_key), rope])
-            latent = view.mla(q, cache, config.scale, config.kv_rank)
+            q = einsum("bqhd,hdr->bqhr", nope, up_key)
+            if x.shape[:2] == (1, 1) and target_device().platform == "gpu":
+                q = jax.lax.optimization_barrier(q)  # or each thread would make a whole sum
+            latent = view.mla(_joined([q, rope]), cache, config.scale, config.kv_rank)
             return einsum("bqhr,hdr->bqhd", latent, up_value)
 
         q = jnp.concatenate([nope, rope], axis=-1)
         out = expanded_or(absorbed, q, up, view, cache, config.scale, config.value_dim)
-        return self.o_proj(out.reshape(*x.shape[:2], -1)), cache
+        return project_onto(None, out.reshape(*x.shape[:2], -1), layout, self.o_proj), cache
 
     def narrow(self, x: Array, view: View, cache: LayerCache) -> tuple[View, LayerCache]:
         """Narrows a view to the keys that the indexer selects, unless that is done already."""
@@ -93,14 +101,19 @@ class MLA(nnx.Module):
     def select(self, x: Array, view: View, cache: LayerCache) -> Selection:
         """Runs the indexer over a cache that holds the rows' own index keys."""
         assert self.indexer is not None
-        q, weights = self.indexer.queries(x, self._q_latent(x), view.positions)
+        q, _ = self._compressed(x, view.layout)
+        q_latent = q if self.config.q_rank is None else self.q_a_layernorm(q)
+        q, weights = self.indexer.queries(x, q_latent, view.positions)
         return view.select(q, weights, cache, self.indexer.config.top_k)
 
-    def _q_latent(self, x: Array) -> Array:
-        return x if self.config.q_rank is None else self.q_a_layernorm(self.q_a_proj(x))
+    def _compressed(self, x: Array, layout: Layout) -> list[Array]:
+        """What the queries and the latents are made from, before their norms."""
+        if self.config.q_rank is None:
+            return [x, *project_each(x, layout, self.kv_a_proj_with_mqa, split=None)]
+        return project_each(x, layout, self.q_a_proj, self.kv_a_proj_with_mqa, split=None)
 
-    def _latents(self, x: Array, positions: Array) -> Entries:
-        latent, rope = jnp.split(self.kv_a_proj_with_mqa(x)[:, :, None], [self.config.kv_rank], -1)
+    def _latents(self, kv: Array, positions: Array) -> Entries:
+        latent, rope = jnp.split(kv[:, :, None], [self.config.kv_rank], -1)
         wide, eps = latent.astype(jnp.float32), self.config.latent_eps
         # This is the norm's own factor, so it costs no kernel.
         finite = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps) > 0

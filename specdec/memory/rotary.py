@@ -27,7 +27,7 @@ def has_kernel(view: View, cache: LayerCache, width: int, dtype: jnp.dtype) -> b
 def rotated_and_written(
     view: View,
     cache: LayerCache,
-    heads: Float[Array, "batch rows heads+2*kv_heads width"],
+    heads: Float[Array, "batch rows all_heads width"],
     turns: Turns,
     norms: HeadNorms | None,
 ) -> tuple[Float[Array, "batch rows heads width"], LayerCache]:

@@ -1,10 +1,13 @@
 """Sparse attention's choice of keys, over a cache that is split by position."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Implementation, top_k_positions
+from pallas_kernels.backends import target_device
 from specdec.parallel.layout import Layout
 from specdec.parallel.lengths import global_position, local_slot, owner
 
@@ -13,6 +16,9 @@ type Candidates = tuple[Int[Array, "batch rows _"], Float[Array, "batch rows _"]
 
 _MANY_ROWS = 32
 """From here on, as in prefill, it is worth a second collective for the ranks to share the rows."""
+
+_MOST_SPREAD = 2**25
+"""A GPU spreads candidates over this many places in less time than it sorts a few rows of them."""
 
 
 def best_across_ranks(
@@ -26,6 +32,7 @@ def best_across_ranks(
     Each rank offers a full `k`, since it may hold every winner.
     """
     slots = top_k_positions(scores, k, limits=limits, implementation=layout.other_kernels)
+    capacity = scores.shape[2] * layout.size("cp")
     scores = _take(scores, slots, -jnp.inf)
     if not layout.axis("cp"):
         return slots, scores
@@ -35,8 +42,15 @@ def best_across_ranks(
 
     def best(offered: Candidates) -> Candidates:
         # In order of position, so that a tie goes to the lower position and not to the lower rank.
-        positions, scores = jax.lax.sort(offered, num_keys=1)
-        return best_of((positions, scores), k, layout.other_kernels)
+        positions, scores = offered
+        shape = *positions.shape[:2], capacity
+        if target_device().platform != "gpu" or math.prod(shape) > _MOST_SPREAD:
+            positions, scores = jax.lax.sort(offered, num_keys=1)
+            return best_of((positions, scores), k, layout.other_kernels)
+        places, empty = jnp.where(positions < 0, capacity, positions), jnp.full(shape, -jnp.inf)
+        spread = jnp.put_along_axis(empty, places, scores, axis=2, inplace=False, mode="drop")
+        kept = top_k_positions(spread, k, implementation=layout.other_kernels)
+        return kept, _take(spread, kept, -jnp.inf)
 
     offer, rows = (positions, scores), scores.shape[1]
     if rows < _MANY_ROWS or rows % layout.size("cp"):

@@ -92,4 +92,5 @@ def test_glm_lowers_for_eight_hopper_cards_whose_kernels_read_an_fp8_cache(monke
     in_xla = {name for name, choice in choices if choice.name == "xla"}
     on_hopper = {name for name, choice in choices if choice.name == "mosaic_gpu"}
     assert on_hopper - in_xla >= {"sparse_mla", "index_scores", "top_k", "thin_experts"}
+    assert "thin_matmul" in on_hopper
     assert set(re.findall(r"tensor<160x64x576x(\w+)>", program)) == {"f8E4M3FN"}
