@@ -3,6 +3,7 @@
 It is usually among a row's few best logits, which are cheap to list. A search finds the others.
 """
 
+from functools import partial
 from typing import NamedTuple, Self
 
 import jax
@@ -104,29 +105,27 @@ def shortlist(
     if logits.shape[-1] <= _RANKED:
         places = _leaders(logits, count)
         return jnp.take_along_axis(logits, places, -1), places
-    chosen, members = _best_groups(logits, count)
-    (values, places), size = shortlist(members, count), members.shape[-1] // count
+    size = _group_size(logits)
+    chosen = _leaders(_maxima(logits, size, axis=-1)[..., 0], count)
+    members = jnp.take_along_axis(grouped(logits, size), chosen[..., None], -2)
+    values, places = shortlist(members.reshape(*chosen.shape[:-1], -1), count)
     return values, jnp.take_along_axis(chosen, places // size, -1) * size + places % size
 
 
+def _group_size(logits: Logits) -> int:
+    return 1 << ((logits.shape[-1] - 1) // _RANKED).bit_length()
+
+
 def _best(logits: Logits) -> Float[Array, "batch rows count"]:
-    """The values of the `shortlist`. A kernel, if there is one, does for its later stages."""
+    """The values of the `shortlist`. Where there is a kernel, it leaves only their order."""
     fits = logits.shape[-1] > _RANKED and logits.dtype == jnp.float32 and is_whole(logits)
     if fits and top_k_implementation(logits, _SHORTLIST).name != "xla":
-        _, members = _best_groups(logits, _SHORTLIST)
-        places = top_k_positions(members, _SHORTLIST)
-        logits = jnp.where(places < 0, -jnp.inf, jnp.take_along_axis(members, places, -1))
+        take = partial(jnp.take_along_axis, fill_value=-jnp.inf, wrap_negative_indices=False)
+        size = _group_size(logits)
+        chosen = top_k_positions(_maxima(logits, size, axis=-1)[..., 0], _SHORTLIST)
+        members = jax.lax.collapse(take(grouped(logits, size), chosen[..., None], -2), 2)
+        logits = take(members, top_k_positions(members, _SHORTLIST), -1)
     return shortlist(logits)[0]
-
-
-def _best_groups(
-    logits: Logits, count: int
-) -> tuple[Int[Array, "batch rows count"], Float[Array, "batch rows members"]]:
-    """The groups with the best maxima, and their members side by side."""
-    size = 1 << ((logits.shape[-1] - 1) // _RANKED).bit_length()
-    chosen = _leaders(_maxima(logits, size, axis=-1)[..., 0], count)
-    members = jnp.take_along_axis(grouped(logits, size), chosen[..., None], -2)
-    return chosen, members.reshape(*chosen.shape[:-1], -1)
 
 
 def _leaders(values: Float[Array, "batch rows few"], count: int) -> Int[Array, "batch rows count"]:
