@@ -173,6 +173,8 @@ def time_prefill(config: DecoderConfig, length: int, scheme: Scheme | None = Non
     def measure() -> dict[str, float]:
         elapsed, info = program.time(build(), GREEDY)
         assert info.tokens[-1, -1, 0] == (program.tokens[0, length - 1] + 1) % config.vocab_size
+        if getattr(config.layers[0].attention, "indexer", None):  # The floor is dense attention's.
+            return {"ms": round(1e3 * elapsed, 1)}
         unquantised = jax.eval_shape(partial(random_target, config))
         share = floors.prefill_seconds(unquantised, length) / elapsed
         return {"ms": round(1e3 * elapsed, 1), "of_matmul_rate": round(share, 3)}

@@ -17,6 +17,7 @@ def sparse_mla(
     *,
     scale: float,
     value_width: int,
+    filled: float = 1.0,
     implementation: Implementation | None = None,
 ) -> tuple[Float[Array, "batch queries heads value_width"], Float[Array, "batch queries heads"]]:
     """`paged_mla`, with each query seeing only the keys at its own `positions`.
@@ -31,6 +32,7 @@ def sparse_mla(
             the table is empty. Empty entries may be anywhere, but cost least at a row's end.
         scale: Multiplies the scores before the softmax.
         value_width: The rank of the latent.
+        filled: The share of a row's entries that are usually not empty. It changes only the speed.
         implementation: None picks the fastest that fits. A named one that cannot run raises.
 
     Returns:
@@ -42,8 +44,9 @@ def sparse_mla(
     )
     chex.assert_shape(page_table, (q.shape[0], None))
     chex.assert_type([page_table, positions], jnp.int32)
+    hint = {"filled": filled} if choice.name == "mosaic_gpu" else {}
     return _KERNELS.module(choice.name).sparse_mla(
-        q, pool, page_table, positions, scale=float(scale), value_width=value_width
+        q, pool, page_table, positions, scale=float(scale), value_width=value_width, **hint
     )
 
 

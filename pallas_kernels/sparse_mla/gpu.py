@@ -45,7 +45,7 @@ class _Shared(NamedTuple):
     q_loaded: Ref
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "value_width"))
+@functools.partial(jax.jit, static_argnames=("scale", "value_width", "filled"))
 def sparse_mla(
     q: Float[Array, "batch queries heads width"],
     pool: Float[Array, "pages page_size width"],
@@ -54,6 +54,7 @@ def sparse_mla(
     *,
     scale: float,
     value_width: int,
+    filled: float,
 ) -> tuple[Float[Array, "batch queries heads value_width"], Float[Array, "batch queries heads"]]:
     """See `pallas_kernels.sparse_mla`."""
     batch, queries, heads, width = q.shape
@@ -62,7 +63,8 @@ def sparse_mla(
     padded = jnp.pad(q.reshape(rows, heads, width), ((0, 0), (0, -heads % 8), (0, 0)))
     slots = _slots(positions, page_table, pool.shape[0])
     tiles = jnp.where(slots >= 0, jnp.arange(slots.shape[1])[:, None] + 1, 0).max(axis=(1, 2))
-    parts = min(max(hopper.multiprocessors() // (rows * head_tiles), 1), slots.shape[1])
+    most = min(int(filled * slots.shape[1]) + 1, slots.shape[1])  # Empty parts must be merged too.
+    parts = min(max(hopper.multiprocessors() // (rows * head_tiles), 1), most)
     fp8, ring = pool.dtype == hopper.FP8, (_STAGES, TILE, width)
 
     outs, lses = plgpu.kernel(

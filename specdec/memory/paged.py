@@ -212,6 +212,7 @@ class PagedView(struct.PyTreeNode):
                 *(q, latents, table, jnp.where(slots < limits[0, ..., None], slots, -1)),
                 scale=scale,
                 value_width=rank,
+                filled=1 / self.layout.size("cp"),
                 implementation=self.layout.implementation,
             )
 
