@@ -59,7 +59,7 @@ class Router(nnx.Module):
         config, weight = self.config, self.weight[...]
         # For a few rows a GPU's float32 product and its sort take longer than plain sums do.
         few = math.prod(x.shape[:-1]) <= _FEW_ROWS and target_device().platform == "gpu"
-        logits = _by_sums(x, weight) if few else project(x, weight, jnp.float32)
+        logits = (x[..., None, :] * weight).sum(-1) if few else project(x, weight, jnp.float32)
         if config.scoring == "sigmoid":
             scores = jax.nn.sigmoid(logits)
             merit, judged_by = scores + self.e_score_correction_bias[...], 2
@@ -80,14 +80,6 @@ class Router(nnx.Module):
         if config.normalize:
             weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
         return chosen, weights * config.scale
-
-
-def _by_sums(
-    x: Float[Array, "... hidden"], weight: Float[Array, "experts hidden"]
-) -> Float[Array, "... experts"]:
-    """With a sum for each row, XLA makes one kernel that reads the weight once."""
-    sums = [(row[..., None, :] * weight).sum(-1) for row in jnp.unstack(x, axis=-2)]
-    return jnp.stack(jax.lax.optimization_barrier(sums), axis=-2)
 
 
 def _best_by_rank(merit: Float[Array, "... experts"], count: int) -> Int[Array, "... chosen"]:
