@@ -174,11 +174,8 @@ def main() -> None:
     args = parser.parse_args()
     keys = glm.CONFIG | {"num_hidden_layers": args.layers}
     figures = prepare(keys, glm.CONTEXT, args.cache_dtype)()
-    print(
-        text := json.dumps(
-            {"device": jax.devices()[0].device_kind, **vars(args), **figures}, default=str
-        )
-    )
+    setting = {"layers": args.layers, "cache_dtype": args.cache_dtype}
+    print(text := json.dumps({"device": jax.devices()[0].device_kind, **setting, **figures}))
     if args.output:
         args.output.write_text(text + "\n")
 
