@@ -50,7 +50,7 @@ class NumpyRunner:
                 self._write(seat, tables, index, range(first, request.length), request.length)
             self.slots[seat.slot].live, request.handoff = True, None
 
-    def prefill(self, pieces, tables):
+    def prefill(self, pieces, tables, demand):
         rows, started = [], set()
         for piece in pieces:
             seat, own, end = piece.seat, self.slots[piece.seat.slot], piece.start + piece.size
