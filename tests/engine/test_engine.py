@@ -228,7 +228,7 @@ def test_prefill_memory_does_not_depend_on_the_prompts_length():
         engine = Engine(tiny_target(max_length=max_length), cache_pages=8, batch_size=1)
         runner, sent = engine._runner, []
         lower, runner._prefill = runner._prefill.lower, lambda *a: (sent.append(a), (None, None))[1]
-        runner.prefill([], engine._loop.scheduler.tables)
+        runner.prefill([], engine._loop.scheduler.tables, 0)
         return lower(*sent[0]).compile().memory_analysis().temp_size_in_bytes
 
     # All that grows is a few copies of the tokens themselves.

@@ -199,11 +199,11 @@ def test_a_request_that_breaks_a_call_fails_alone_and_is_not_logged(
 ):
     secret, prefill = byte_tokenizer().encode("secret"), NumpyRunner.prefill
 
-    def fragile(runner, pieces, tables):
+    def fragile(runner, pieces, *rest):
         for piece in pieces:
             if piece.seat.request.tokens == secret:
                 raise ValueError("secret".upper())
-        return prefill(runner, pieces, tables)
+        return prefill(runner, pieces, *rest)
 
     monkeypatch.setattr(NumpyRunner, "prefill", fragile)
     prompts, sent = [[1], [2], "secret", [3]], []
