@@ -115,36 +115,35 @@ def time_steps(
     return measure
 
 
-def time_first_answer(config: DecoderConfig) -> Measure:
-    """From loaded weights to an engine's first answer: cold, and then with the compile cache."""
+def time_first_answer(config: DecoderConfig, cache: str) -> Measure:
+    """From loaded weights to an engine's first answer, with a folder as the compilation cache.
+
+    Each use needs its own process: a kernel that is traced a second time gets another cache key.
+    """
 
     def measure() -> dict[str, float]:
-        target, figures = random_target(config), {}
+        target = random_target(config)
         drafter = jax.block_until_ready(random_drafter("eagle3", target))
-        with tempfile.TemporaryDirectory() as folder:
-            compilation_cache.reset_cache()  # which has found that there is none
-            compilation_cache.set_cache_dir(folder)
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-            for name in ("cold_s", "cached_s"):
-                jax.clear_caches()
-                start = time.perf_counter()
-                engine = specdec.Engine(target, drafter, batch_size=1, max_length=2 * CONTEXT)
-                (result,) = engine.generate([[1, 2, 3]], max_new_tokens=8, temperature=0)
-                figures[name] = round(time.perf_counter() - start, 1)
-                assert result.token_ids == list(range(4, 12)), "the tokens are wrong"
-                del engine
-        return figures
+        compilation_cache.reset_cache()  # which has found that there is none
+        compilation_cache.set_cache_dir(cache)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        start = time.perf_counter()
+        engine = specdec.Engine(target, drafter, batch_size=1, max_length=2 * CONTEXT)
+        (result,) = engine.generate([[1, 2, 3]], max_new_tokens=8, temperature=0)
+        assert result.token_ids == list(range(4, 12)), "the tokens are wrong"
+        return {"seconds": round(time.perf_counter() - start, 1)}
 
     return measure
 
 
-def jobs() -> Work:
+def jobs(cache: str) -> Work:
     work = {
         "qwen3-0.6b": partial(time_steps, SMALL, baseline=True),
         "llama-3.2-1b": partial(time_steps, MEDIUM, baseline=True),
         "llama-3.2-1b-b16": partial(time_steps, MEDIUM, 16, baseline=True),
         "qwen3-8b": partial(time_steps, LARGE, baseline=True),
-        "qwen3-8b-first-answer": partial(time_first_answer, LARGE),
+        "qwen3-8b-first-answer": partial(time_first_answer, LARGE, cache),
+        "qwen3-8b-first-answer-again": partial(time_first_answer, LARGE, cache),
         "qwen3-8b-prefill": partial(rounds.time_prefill, LARGE, PROMPT),
     }
     schemes: list[Scheme] = ["fp8_block", "int4", "nvfp4"]
@@ -155,12 +154,14 @@ def jobs() -> Work:
 
 
 def main() -> None:
-    parser, work = argparse.ArgumentParser(description=__doc__.splitlines()[0]), jobs()
+    cache = tempfile.TemporaryDirectory()
+    parser, work = argparse.ArgumentParser(description=__doc__.splitlines()[0]), jobs(cache.name)
     parser.add_argument("work", nargs="*", choices=work)
     parser.add_argument("--output", type=Path, help="write the figures here as JSON")
     args = parser.parse_args()
     chosen = {name: work[name] for name in args.work or work}
-    finish(chosen, take_turns(chosen), args.output)
+    with cache:
+        finish(chosen, take_turns(chosen), args.output)
 
 
 if __name__ == "__main__":
