@@ -20,12 +20,12 @@ def run(
     code: str,
     *,
     inputs: Sequence[Ref] = (),
-    written: Sequence[Ref] = (),
+    shared: Sequence[Ref] = (),
     values: Sequence[Array] = (),
 ) -> None:
     """$0, $1, ... are the refs' addresses, and then the thread's own 32-bit numbers of `values`."""
     layouts = [MATRIX if value.ndim else plgpu.Layout.WG_SPLAT(()) for value in values]
-    types = [_INPUT] * len(inputs) + [plgpu.RefType()] * len(written) + layouts
+    types = [_INPUT] * len(inputs) + [plgpu.RefType()] * len(shared) + layouts
 
     @plgpu.inline_mgpu(arg_types=tuple(types))
     def emit(_: Any, *args: Any) -> None:
@@ -44,4 +44,4 @@ def run(
         void = ir.Type.parse("!llvm.void")
         llvm.inline_asm(void, operands, f"{{{code}}}", constraints, has_side_effects=True)
 
-    emit(*inputs, *written, *values)
+    emit(*inputs, *shared, *values)

@@ -70,7 +70,7 @@ class Team:
     def prepare(self) -> None:
         """Every member calls this, and later `hand_over`."""
         if self.blocks > 1:
-            ptx.run(_EXPECT.format(4 * math.prod(self.shares.shape)), written=[self.arrived])
+            ptx.run(_EXPECT.format(4 * math.prod(self.shares.shape)), shared=[self.arrived])
 
     def hand_over(self, member: Array, products: Sequence[Float[Array, "tile height"]]) -> None:
         if self.blocks > 1:
@@ -82,7 +82,7 @@ class Team:
                 sliver = products[index][:, 8 * n : 8 * n + 8]
                 share = self.shares.at[member - 1, index, n]
                 if self.blocks > 1:
-                    ptx.run(_SEND, written=[share, self.arrived], values=[sliver])
+                    ptx.run(_SEND, shared=[share, self.arrived], values=[sliver])
                 else:
                     hopper.store_unoptimized(share, sliver)
             if self.blocks == 1:
@@ -91,7 +91,7 @@ class Team:
     def totals(self, products: Sequence[Array]) -> list[Float[Array, "tile height"]]:
         """For the first member: its own products plus the others'."""
         if self.blocks > 1:
-            ptx.run(_RECEIVE, written=[self.arrived])
+            ptx.run(_RECEIVE, shared=[self.arrived])
         elif self.size > 1:
             plgpu.barrier_wait(self.arrived)
 

@@ -25,8 +25,9 @@ def choose_tiling(
     inputs = rows.shape[1]
     if isinstance(matrix, QuantizedMatrix):
         teams, most = _widening_teams(tiles, inputs, height), 4
-        # A stage must lie within one group, or begin with one.
-        rings = [(2 * RUN, 3), (RUN, 2)][matrix.group > RUN and matrix.group % (2 * RUN) > 0 :]
+        rings = [(2 * RUN, 3), (RUN, 2)]
+        if matrix.group > RUN and matrix.group % (2 * RUN):
+            rings = [(RUN, 2)]  # A stage must lie within one group, or begin with one.
     else:
         # Few rows' experts come in several waves anyway, and gain more from longer runs.
         most = 2 if len(matrix.shape) > 2 and height <= 16 else 3

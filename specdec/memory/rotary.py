@@ -19,9 +19,8 @@ def has_kernel(view: View, cache: LayerCache, width: int, dtype: jnp.dtype) -> b
     if view.positions.size > _FEW_ROWS:
         return False
     heads, pool = jax.ShapeDtypeStruct((1, 3, width), dtype), cache.stored["keys"]
-    return (
-        rotary_implementation(heads, pool, implementation=view.layout.other_kernels).name != "xla"
-    )
+    choice = rotary_implementation(heads, pool, implementation=view.layout.other_kernels)
+    return choice.name != "xla"
 
 
 def rotated_and_written(
@@ -38,6 +37,5 @@ def rotated_and_written(
     flat, turns, slots = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (heads, turns, slots))
     pools = cache.stored["keys"], cache.stored["values"]
     q, keys, values = rotate_and_store(flat, turns, *pools, slots, norms=norms)
-    return q.reshape(*heads.shape[:2], *q.shape[1:]), cache.storing(
-        {"keys": keys, "values": values}
-    )
+    cache = cache.storing({"keys": keys, "values": values})
+    return q.reshape(*heads.shape[:2], *q.shape[1:]), cache

@@ -1,6 +1,7 @@
 """Sparse attention's choice of keys, over a cache that is split by position."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -39,24 +40,27 @@ def best_across_ranks(
     positions = global_position(
         slots, layout.size("cp"), jax.lax.axis_index("cp"), layout.interleave
     )
-
-    def best(offered: Candidates) -> Candidates:
-        # In order of position, so that a tie goes to the lower position and not to the lower rank.
-        positions, scores = offered
-        shape = *positions.shape[:2], capacity
-        if target_device().platform != "gpu" or math.prod(shape) > _MOST_SPREAD:
-            positions, scores = jax.lax.sort(offered, num_keys=1)
-            return best_of((positions, scores), k, layout.other_kernels)
-        places, empty = jnp.where(positions < 0, capacity, positions), jnp.full(shape, -jnp.inf)
-        spread = jnp.put_along_axis(empty, places, scores, axis=2, inplace=False, mode="drop")
-        kept = top_k_positions(spread, k, implementation=layout.other_kernels)
-        return kept, _take(spread, kept, -jnp.inf)
-
+    best = partial(_best_offered, k=k, capacity=capacity, implementation=layout.other_kernels)
     offer, rows = (positions, scores), scores.shape[1]
     if rows < _MANY_ROWS or rows % layout.size("cp"):
         return best(jax.lax.all_gather(offer, "cp", axis=2, tiled=True))
     own_rows = best(jax.lax.all_to_all(offer, "cp", 1, 2, tiled=True))
     return jax.lax.all_gather(own_rows, "cp", axis=1, tiled=True)
+
+
+def _best_offered(
+    offered: Candidates, *, k: int, capacity: int, implementation: Implementation | None
+) -> Candidates:
+    """Puts them in order of position, so that a tie goes to the lower one, whatever its rank."""
+    positions, scores = offered
+    shape = *positions.shape[:2], capacity
+    if target_device().platform != "gpu" or math.prod(shape) > _MOST_SPREAD:
+        positions, scores = jax.lax.sort(offered, num_keys=1)
+        return best_of((positions, scores), k, implementation)
+    places, empty = jnp.where(positions < 0, capacity, positions), jnp.full(shape, -jnp.inf)
+    spread = jnp.put_along_axis(empty, places, scores, axis=2, inplace=False, mode="drop")
+    kept = top_k_positions(spread, k, implementation=implementation)
+    return kept, _take(spread, kept, -jnp.inf)
 
 
 def best_of(candidates: Candidates, k: int, implementation: Implementation | None) -> Candidates:
