@@ -128,6 +128,11 @@ class Options:
     def rounds(self) -> int:
         return self.rounds_per_call or (2 if jax.default_backend() == "cpu" else 8)
 
+    @property
+    def draftless_rounds(self) -> int:
+        """A call that drafts nothing ends in a drafter's pass, too dear for two rounds to share."""
+        return self.rounds_per_call or (4 if jax.default_backend() == "cpu" else 8)
+
 
 class OptionKeywords(TypedDict, total=False):
     """`Options`, for editors."""

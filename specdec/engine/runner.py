@@ -169,7 +169,7 @@ class Runner:
         length, timed = self.tuner.plan(shape, asked)
         if timed:
             jax.block_until_ready(self.state)
-        start, planned = time.perf_counter(), shape._replace(draft_tokens=length)
+        start, planned = time.perf_counter(), self._drafting(shape, length)
         self.state, reply = self._decode(self.weights, self.state, work, planned)
         sent = time.perf_counter()
         if timed and (rounds := reply.read()[1].added.any(axis=1).sum()):
@@ -184,7 +184,7 @@ class Runner:
         calls: list[Any] = []
         for extras in kinds:
             widths = dict.fromkeys(self._decoding(0, demand, extras) for demand in demands)
-            shapes = (one._replace(draft_tokens=n) for one in widths for n in self.tuner.lengths)
+            shapes = (self._drafting(one, n) for one in widths for n in self.tuner.lengths)
             chunks = (self.arguments.prefill([], tables, w, extras) for w in sizes.chunk_widths)
             calls += [(self._decode, (work, shape)) for shape in shapes]
             calls += [(self._prefill, (chunk, sizes.piece, extras)) for chunk in chunks]
@@ -232,6 +232,12 @@ class Runner:
             widths.add(-(-min(1 << (peak - 1).bit_length(), sizes.rows) // parts) * parts)
         width = min(width for width in widths if width >= min(busiest or peak, sizes.rows))
         return Decoding(width, sizes.draft_tokens, sizes.rounds, self.options.draft_logits, extras)
+
+    def _drafting(self, shape: Decoding, length: int) -> Decoding:
+        """The program for another length. It needs no more pages than `shape`, the longest."""
+        most = shape.rounds * (shape.draft_tokens + 1)
+        rounds = shape.rounds if length else min(self.options.draftless_rounds, most)
+        return shape._replace(draft_tokens=length, rounds=rounds)
 
     def _placed(self, target: Target, drafter: Drafter) -> programs.Weights:
         if self.layout.mesh is None:

@@ -1,8 +1,10 @@
 """Calls of several draft lengths in one engine. Requests set the lengths, so no clock does."""
 
+import jax
 import numpy as np
 import pytest
 
+from specdec.testing import tiny_drafter
 from specdec.testing.reference import reference_draft
 from tests.helpers import ATOL, engine_for, greedy, pair, prompts_of, slow_unless
 
@@ -38,3 +40,18 @@ def test_a_drafter_misses_nothing_while_it_drafts_nothing(name):
             text = result.prompt_token_ids + result.token_ids[: one.emitted]
             expected = reference_draft(target, drafter, text, 2).logits[0]
             np.testing.assert_allclose(one.draft_logits, expected, atol=ATOL)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the defaults are a CPU's")
+def test_a_call_without_drafts_runs_more_rounds_on_the_pages_of_one_with_them():
+    target, _ = pair("dflash")
+    drafter = tiny_drafter("dflash", target, block_size=2)  # The shortest reserves the fewest.
+    engine = engine_for(target, drafter, draft_tokens="auto", rounds_per_call=None)
+    jobs = [engine.submit(prompt, max_new_tokens=21, draft_tokens=0) for prompt in PROMPTS]
+    counts = set()
+    for _ in range(10):
+        engine.step()
+        counts.add(len(jobs[0].token_ids))
+
+    assert [job.token_ids for job in jobs] == [greedy(target, x, 21) for x in PROMPTS]
+    assert counts - {0, 1} == {5, 9, 13, 17, 21}
