@@ -26,7 +26,7 @@ _SAMPLES = 3
 """Of each cost. Any one may have been disturbed."""
 _TRYING = 0.01
 """The share of time that may be lost to trying other lengths again."""
-_PAUSE = 0.5
+_PAUSE, _CPU_PAUSE = 0.5, 0.05
 """About what it costs, in calls, that three are timed and so overlap with nothing."""
 
 
@@ -83,6 +83,7 @@ class Tuner:
         self._savings = dict.fromkeys(self.lengths, 0.0)
         self._reached, self._kept = np.zeros((2, self.lengths[-1]))
         self._tokens = self._idle = 0.0
+        self._pause = _CPU_PAUSE if jax.default_backend() == "cpu" else _PAUSE
 
     def plan(self, kind: Hashable, asked: Sequence[int | None]) -> Plan:
         """A call is as long as any of its requests `asked` for."""
@@ -109,7 +110,7 @@ class Tuner:
             self._savings[rival] += _TRYING / len(rivals)
             # A great loss may be a wrong one, and must not put off the next trial for ever.
             loss = min(prices.get(rival, 0) / prices[best] - 1, 1)
-            if rival not in costs or self._savings[rival] >= loss + _PAUSE:
+            if rival not in costs or self._savings[rival] >= loss + self._pause:
                 self._savings[rival] = 0
                 self._trials[kind] = _Trial(best, rival, cold=rival not in costs)
                 return self.plan(kind, asked)

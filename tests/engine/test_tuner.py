@@ -1,5 +1,7 @@
 """The choice of a draft length, on simulated costs and acceptance."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -13,6 +15,12 @@ COSTS = {
     "rows cost all": lambda n: 1 + 1.0 * n,
     "a block costs the same however short": lambda n: 1 + 1.1 * (n > 0) + 0.02 * n,
 }
+
+
+@pytest.fixture(autouse=True, params=["cpu", "gpu"])
+def platform(request, monkeypatch):
+    """Which sets how often rivals are tried."""
+    monkeypatch.setattr("specdec.engine.tuner.jax", Mock(default_backend=lambda: request.param))
 
 
 def simulate(tuner, cost, chance, calls, rows=1):
