@@ -103,7 +103,7 @@ def run(args: argparse.Namespace) -> int:
         blueprint(target.config, recipe)  # refuses a bad shape before any answer is generated
     elif _method(drafter) != "eagle":  # which trains as EAGLE-3 does
         recipe = dataclasses.replace(recipe, method=_method(drafter))
-    recipe = settled(recipe, drafter)
+    recipe = settled(recipe, drafter, stored)
 
     if args.format:  # A trial refuses one that cannot hold the drafter, before any work is lost.
         with tempfile.TemporaryDirectory() as scratch:

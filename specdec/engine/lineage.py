@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from specdec.drafters.eagle3 import Eagle3
 from specdec.engine.loading import BUNDLED_DRAFTER
 from specdec.families.fingerprint import fingerprint
 
@@ -15,4 +16,7 @@ _FIRST_SUMS = BUNDLED_DRAFTER.with_name("first-sums.json")
 def first_fingerprint(*models: Any) -> str:
     """As `fingerprint`, but a bundled drafter, given last, counts with its first weights."""
     name = fingerprint(models[-1]) if jax.tree.leaves(models[-1]) else None
-    return fingerprint(*models, last_sums=json.loads(_FIRST_SUMS.read_text()).get(name, ()))
+    sums = json.loads(_FIRST_SUMS.read_text()).get(name, ())
+    if sums and isinstance(models[-1], Eagle3):  # The first weights had no lookup head.
+        models = *models[:-1], models[-1].with_lookup(0)
+    return fingerprint(*models, last_sums=sums)

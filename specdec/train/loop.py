@@ -109,7 +109,7 @@ def fit(
         raise SpecdecError("give an optimizer or the recipe's learning_rate, not both")
     if loss is not None and recipe.objective != Recipe.objective:
         raise SpecdecError("give a loss or the recipe's objective, not both")
-    recipe = settled(recipe, drafter)
+    recipe = settled(recipe, drafter, place)
     examples = [_checked(example, target) for example in examples]
     if held_back is None:
         held_back = min(len(examples) // 10, _HELD_BACK)
@@ -174,12 +174,14 @@ def fit(
     return _local(state, target), reports
 
 
-def settled(recipe: Recipe, drafter: Drafter | None) -> Recipe:
-    """With the drafter's `lookup`, if it leaves that open."""
+def settled(recipe: Recipe, drafter: Drafter | None, place: RunFolder | None) -> Recipe:
+    """With a `lookup` that it leaves open: a stored run's, or else the drafter's."""
     if recipe.lookup and drafter is not None and type(drafter) is not Eagle3:
         raise SpecdecError(f"only EAGLE-3 can have a lookup head, not {type(drafter).__name__}")
     if recipe.lookup is not None:
         return recipe
+    if notes := place and place.notes():
+        return dataclasses.replace(recipe, lookup=notes["run"]["lookup"])
     longest = drafter.config.lookup if isinstance(drafter, Eagle3) else 0
     return dataclasses.replace(recipe, lookup=longest)
 

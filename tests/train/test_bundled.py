@@ -25,6 +25,7 @@ def test_it_drafts_as_in_speculators_and_is_accepted(smollm2):
         "Why do leaves change colour in autumn?",
     ]
     results = engine.generate(prompts, max_new_tokens=32)
-    logits = results[0].trace[0].draft_logits[:3, ::16]
+    # That library has no lookup head. Here it points to none of the recorded tokens.
+    logits = results[0].trace[0].draft_logits[:3, np.asarray(engine.drafter.vocab)[::16]]
     np.testing.assert_allclose(logits, recorded["logits"], atol=2e-3)
     assert acceptance_length(one for result in results for one in result.trace) > 2

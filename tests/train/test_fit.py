@@ -25,6 +25,7 @@ from specdec.train import (
     recurrent_loss,
     train_step,
 )
+from specdec.train.folder import RunFolder
 from specdec.train.loop import settled
 from specdec.train.step import cast
 
@@ -130,12 +131,14 @@ def test_a_stored_run_of_format_version_1_still_resumes(tmp_path):
         fit_alone(*run.args[:2], other, folder=tmp_path / "state")
 
 
-def test_fine_tuning_keeps_a_lookup_head_which_only_eagle3_can_have():
+def test_a_run_that_began_with_no_lookup_head_gains_none():
     drafter = tiny_drafter("eagle3", tiny_target()).with_lookup(4)
-    assert settled(Recipe(), drafter).lookup == 4
-    assert settled(Recipe(lookup=0), drafter).lookup == 0
+    stored = RunFolder(Path(__file__).with_name("run-v1") / "state")
+    assert settled(Recipe(), drafter, None).lookup == 4
+    assert settled(Recipe(lookup=0), drafter, None).lookup == 0
+    assert settled(Recipe(), drafter, stored).lookup == 0
     with pytest.raises(SpecdecError, match="only EAGLE-3 can have a lookup head, not PEagle"):
-        settled(Recipe(lookup=4), tiny_drafter("peagle", tiny_target()))
+        settled(Recipe(lookup=4), tiny_drafter("peagle", tiny_target()), None)
 
 
 @pytest.mark.slow
