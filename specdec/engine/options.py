@@ -128,10 +128,13 @@ class Options:
     def rounds(self) -> int:
         return self.rounds_per_call or (2 if jax.default_backend() == "cpu" else 8)
 
-    @property
-    def draftless_rounds(self) -> int:
-        """A call that drafts nothing ends in a drafter's pass, too dear for two rounds to share."""
-        return self.rounds_per_call or (4 if jax.default_backend() == "cpu" else 8)
+    def draftless_rounds(self, rows: int) -> int:
+        """A call that drafts nothing ends in a drafter's pass, which more rounds make cheaper.
+
+        But on an accelerator, rows that stand idle to the end of a long call would cost more.
+        """
+        longer = not self.rounds_per_call and (rows == 1 or jax.default_backend() == "cpu")
+        return self.rounds * (2 if longer else 1)
 
 
 class OptionKeywords(TypedDict, total=False):

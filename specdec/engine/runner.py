@@ -43,8 +43,9 @@ _PADDING = 4
 
 
 class Call(NamedTuple):
-    """A call that may still be running: whom it may answer, and its rounds (0 for a prefill).
+    """A call that may still be running: whom it may answer, and the rounds that it counts for.
 
+    Those are 0 for a prefill. One that drafts nothing may run more, on the same pages.
     `scored` has the pieces whose tokens it scores, each after its row.
     """
 
@@ -154,8 +155,9 @@ class Runner:
         arguments = work, self.sizes.piece, extras
         if demand and not self._widths[extras] and len(self.tuner.lengths) == 1:
             # The first answer needs both programs, and XLA gives each little more than a core.
+            # The rounds take longest to compile, so they start first.
             first_round = self.arguments.decode([], tables), self._decoding(0, demand, extras)
-            self._compile([(self._prefill, arguments), (self._decode, first_round)])
+            self._compile([(self._decode, first_round), (self._prefill, arguments)])
         self.state, reply = self._prefill(self.weights, self.state, *arguments)
         rows = zip(self.arguments.rows(seats, width), pieces, strict=True)
         scored = [(row, piece) for row, piece in rows if piece.scored[1]]
@@ -175,7 +177,7 @@ class Runner:
         if timed and (rounds := reply.read()[1].added.any(axis=1).sum()):
             # Other calls are sent while the one before them runs, so the longer part counts.
             seconds = agreed(max(sent - start, time.perf_counter() - sent), self._everywhere)
-            self.tuner.note_time(shape, seconds / rounds)
+            self.tuner.note_time(shape, seconds / rounds, planned.rounds)
         return _sent(Call(seats, shape.rounds, reply, draft_tokens=length))
 
     def warm_up(self, tables: np.ndarray, demands: Sequence[int], kinds: Iterable[Extras]) -> None:
@@ -236,7 +238,7 @@ class Runner:
     def _drafting(self, shape: Decoding, length: int) -> Decoding:
         """The program for another length. It needs no more pages than `shape`, the longest."""
         most = shape.rounds * (shape.draft_tokens + 1)
-        rounds = shape.rounds if length else min(self.options.draftless_rounds, most)
+        rounds = shape.rounds if length else min(self.options.draftless_rounds(shape.width), most)
         return shape._replace(draft_tokens=length, rounds=rounds)
 
     def _placed(self, target: Target, drafter: Drafter) -> programs.Weights:

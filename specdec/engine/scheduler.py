@@ -22,7 +22,7 @@ class Seat:
         reused: Tokens that came from the prefix cache.
         filled: Tokens whose prefill has been planned.
         published: Pages already offered to the prefix cache.
-        rounds: Rounds sent to the device and not yet read back, which it may have to sit out.
+        rounds: Those that its unread calls count for, which it may have to sit out.
     """
 
     request: Request

@@ -26,8 +26,8 @@ _SAMPLES = 3
 """Of each cost. Any one may have been disturbed."""
 _TRYING = 0.01
 """The share of time that may be lost to trying other lengths again."""
-_PAUSE, _CPU_PAUSE = 0.5, 0.05
-"""About what it costs, in calls, that three are timed and so overlap with nothing."""
+_PAUSE_SECONDS, _MOST_PAUSE = 0.012, 3
+"""About what is lost because a trial's calls overlap with nothing, and the most, in calls."""
 
 
 def draft_lengths(drafter: Drafter, wanted: int | Literal["auto"] | None) -> tuple[int, ...]:
@@ -82,8 +82,7 @@ class Tuner:
         self._trials: dict[Hashable, _Trial] = {}
         self._savings = dict.fromkeys(self.lengths, 0.0)
         self._reached, self._kept = np.zeros((2, self.lengths[-1]))
-        self._tokens = self._idle = 0.0
-        self._pause = _CPU_PAUSE if jax.default_backend() == "cpu" else _PAUSE
+        self._tokens = self._idle = self._pause = 0.0
 
     def plan(self, kind: Hashable, asked: Sequence[int | None]) -> Plan:
         """A call is as long as any of its requests `asked` for."""
@@ -116,8 +115,9 @@ class Tuner:
                 return self.plan(kind, asked)
         return Plan(best, timed=False)
 
-    def note_time(self, kind: Hashable, seconds_a_round: float) -> None:
+    def note_time(self, kind: Hashable, seconds_a_round: float, rounds: int) -> None:
         trial, costs = self._trials[kind], self._costs[kind]
+        self._pause = min(_PAUSE_SECONDS / (seconds_a_round * rounds), _MOST_PAUSE)
         trial.seconds.append(seconds_a_round)
         if ratios := trial.ratios:
             samples = costs.setdefault(trial.rival, deque(maxlen=_SAMPLES))

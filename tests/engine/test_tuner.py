@@ -1,7 +1,5 @@
 """The choice of a draft length, on simulated costs and acceptance."""
 
-from unittest.mock import Mock
-
 import numpy as np
 import pytest
 
@@ -17,12 +15,6 @@ COSTS = {
 }
 
 
-@pytest.fixture(autouse=True, params=["cpu", "gpu"])
-def platform(request, monkeypatch):
-    """Which sets how often rivals are tried."""
-    monkeypatch.setattr("specdec.engine.tuner.jax", Mock(default_backend=lambda: request.param))
-
-
 def simulate(tuner, cost, chance, calls, rows=1):
     """The lengths that it chose, and the tokens a second that they are worth."""
     rng, chosen = np.random.default_rng(0), []
@@ -32,7 +24,8 @@ def simulate(tuner, cost, chance, calls, rows=1):
         if timed:  # noise only ever slows a call, and compiling slows the first
             first = 1 if length in chosen else 500
             load = 1 + min(len(chosen), 60) / 20  # as the batch fills and its contexts grow
-            tuner.note_time(rows, first * load * cost(length) * (1 + rng.exponential(0.02)))
+            seconds = first * load * cost(length) * (1 + rng.exponential(0.02))
+            tuner.note_time(rows, seconds, ROUNDS)
         tuner.note_output(length, 1 + kept, queued=False)
         chosen.append(length)
     return chosen, rate(chosen, cost, chance)
@@ -48,6 +41,15 @@ def rate(lengths, cost, chance):
 def test_it_comes_close_to_the_best_fixed_length(cost, chance, rows):
     _, found = simulate(Tuner(NGram(), "auto"), cost, chance, calls=1500, rows=rows)
     assert found > (0.97 if chance else 0.95) * max(rate([n], cost, chance) for n in range(8))
+
+
+def test_quick_calls_are_tried_less_often_since_timing_them_loses_more():
+    def trials(unit):
+        tuner = Tuner(NGram(), "auto")
+        chosen, _ = simulate(tuner, lambda n: unit * (1 + n / 20), 0.0, calls=1000)
+        return np.count_nonzero(chosen[100:])
+
+    assert 0 < 5 * trials(2e-4) < trials(1)
 
 
 def test_it_follows_a_drafter_that_becomes_useless_and_recovers():
