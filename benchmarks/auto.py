@@ -45,6 +45,7 @@ def prepare(args: argparse.Namespace, batch: int) -> Measure:
     runner.tuner, every.lengths = every, tuple(range(engine.draft_tokens + 1))
     engine.warm_up(batch)
     plain.warm_up(batch)
+    gc.freeze()
 
     def run(engine: specdec.Engine, **settings: Any) -> tuple[int, float, list[specdec.Result]]:
         gc.collect()  # or a full collection would fall into one arm's time
