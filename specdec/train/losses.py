@@ -168,7 +168,7 @@ def dflash2_loss(
     def nominate(states: Array, hidden: Array) -> tuple[Array, Array, Array, Array]:
         logits = drafter.logits(target, states)
         log_p = teacher.log_odds(Label(hidden, None), Candidates(logits))
-        ids = jax.lax.top_k(jax.lax.stop_gradient(logits), drafter.config.selector_top_k)[1]
+        ids: Any = drafter.nominated(jax.lax.stop_gradient(logits)).ids
         kept = jnp.take_along_axis(log_p, ids, axis=-1, mode="clip")
         return Comparison.of(logits, log_p).cross_entropy, ids, kept, log_p.max(axis=-1)
 
@@ -178,9 +178,7 @@ def dflash2_loss(
     # Scoring the few again spares the gradient a second search, and a scatter over the vocabulary.
     products = einsum("...h,...kh->...k", states, drafter.head(target)[ids], jnp.float32)
     best = Candidates(drafter.scaled(products), ids)
-    # A common token's row sums thousands of gradients, which 16 bits would do slowly and badly.
-    wide = partial(jax.tree.map, lambda x: x.astype(jnp.float32))
-    scores = wide(drafter.candidate_selector)(wide(states), at(batch.tokens, columns), best)
+    scores = drafter.candidate_selector(states, at(batch.tokens, columns), best)
     selected = Comparison.of(scores.logits, kept)
     selected = selected._replace(hit=selected.hit & (kept.max(axis=-1) >= peak))
     return _paced(nominating + selected.loss(objective), selected, batch)
