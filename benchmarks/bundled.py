@@ -47,9 +47,9 @@ def answer(args: argparse.Namespace, first: int) -> None:
     gc.freeze()
     with FileLock(args.work / "card"):  # Whoever has it is timing something.
         end = time.perf_counter() + args.answering
-    for shard in itertools.takewhile(
-        lambda _: time.perf_counter() < end, itertools.count(first, ANSWERERS)
-    ):
+    for shard in itertools.count(first, ANSWERERS):
+        if time.perf_counter() > end:
+            break
         rng = np.random.default_rng([3, shard])
         prompts = write_prompts(engine, tokenizer, SHARD, rng)
         params = {
@@ -64,24 +64,31 @@ def answer(args: argparse.Namespace, first: int) -> None:
         say(f"shard {shard} is answered")
 
 
+def stored(work: Path, kind: str) -> list[train.Example]:
+    return [x for path in sorted(work.glob(f"answers/*-{kind}.npz")) for x in shards.load(path)]
+
+
 def batches(examples: dict[str, list[train.Example]], seed: int) -> Iterator[train.Batch]:
     sizes: Any = {"batch_size": ROWS, "length": LENGTH, "anchors": ANCHORS}
-    streams = (
-        train.batches(x, seed=2 * seed + n, **sizes) for n, x in enumerate(examples.values())
-    )
+    seeds = itertools.count(len(KINDS) * seed)
+    streams = (train.batches(one, seed=next(seeds), **sizes) for one in examples.values())
     return map(partial(jax.tree.map, lambda *rows: np.concatenate(rows)), *streams)
 
 
-def main() -> None:
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--init", default=BUNDLED_DRAFTER)
     add("--prompts", required=True, help="to measure on")
     add("--work", required=True, type=Path, help="for the answers and the drafters")
     add("--output", required=True, type=Path)
-    add("--answering", type=float, default=180, help="seconds after which no shard is begun")
-    add("--seconds", type=float, nargs=len(STAGES), default=[380, 40], help="of each stage")
-    args = parser.parse_args()
+    add("--answering", type=float, default=170, help="seconds after which no shard is begun")
+    add("--seconds", type=float, nargs=len(STAGES), default=[370, 35], help="of each stage")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = arguments()
     (args.work / "answers").mkdir(parents=True, exist_ok=True)
     answered = args.work / "answered"
     answerers = [] if answered.exists() else [started(answer, args, n) for n in range(ANSWERERS)]
@@ -91,9 +98,8 @@ def main() -> None:
     drafter = first.with_lookup(LOOKUP)
     batch = next(batches({kind: [train.Example.of([1], [2, 3])] for kind in KINDS}, 0))
     labels: Any = np.float32([label for _, label in KINDS.values()]).repeat(ROWS)
-    loss = partial(
-        train.recurrent_loss, steps=TRAINED_DRAFTS, temperature=labels.reshape(-1, 1, 1, 1)
-    )
+    labels = labels.reshape(-1, 1, 1, 1)
+    loss = partial(train.recurrent_loss, steps=TRAINED_DRAFTS, temperature=labels)
     trainers = {
         name: runs.timed_trainer(target, drafter, batch, partial(loss, objective=name), rate)
         for name, rate in STAGES.items()
@@ -105,12 +111,7 @@ def main() -> None:
         process.join()
     answered.touch()
 
-    def stored(kind: str) -> list[train.Example]:
-        return [
-            x for path in sorted(args.work.glob(f"answers/*-{kind}.npz")) for x in shards.load(path)
-        ]
-
-    examples = {kind: stored(kind) for kind in KINDS}
+    examples = {kind: stored(args.work, kind) for kind in KINDS}
     sets = {
         "prompts": engine.encode([row.content for row in bench.read_prompts(args.prompts)]),
         "held back": [x.tokens[~x.supervised].tolist() for x in examples["greedy"][-HELD_BACK:]],
@@ -129,10 +130,8 @@ def main() -> None:
     def note(name: str, engine: Engine, drafter: Any, kinds: Any = KINDS) -> None:
         engine.update_weights(drafter=drafter)
         for (where, prompts), kind in itertools.product(sets.items(), kinds):
-            heat = KINDS[kind][0]
-            rows[key := f"{name} | {where} | {kind}"] = runs.measure(
-                engine, prompts, heat, SEEDS if heat else 1
-            )
+            key, heat = f"{name} | {where} | {kind}", KINDS[kind][0]
+            rows[key] = runs.measure(engine, prompts, heat, SEEDS if heat else 1)
             say(f"{key}: {rows[key]['length']:.3f}")
 
     how: Any = {"target_name": DEFAULT_TARGET, "dtype": "bfloat16", "compact": True}
