@@ -134,14 +134,14 @@ def main() -> None:
             rows[key] = runs.measure(engine, prompts, heat, SEEDS if heat else 1)
             say(f"{key}: {rows[key]['length']:.3f}")
 
-    how: Any = {"target_name": DEFAULT_TARGET, "dtype": "bfloat16", "compact": True}
     with FileLock(args.work / "card"):
         for seed, (name, seconds) in enumerate(zip(STAGES, args.seconds, strict=True)):
             drafter, facts[name] = trainers[name](drafter, batches(examples, seed), seconds)
             say(f"{name}: {facts[name]}")
-            checkpoints.save_drafter(cast(drafter, target.dtype), target, args.work / name, **how)
-            note(name, engine, cast(drafter, target.dtype))
-        note("block verification", in_blocks, cast(drafter, target.dtype), ["sampled"])
+            served = cast(drafter, target.dtype)
+            runs.save(served, target, args.work / name)
+            note(name, engine, served)
+        note("block verification", in_blocks, served, ["sampled"])
     facts |= {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
     pairs = [("lk-hybrid", "ce"), ("block verification", "lk-hybrid")]
     args.output.write_text(json.dumps(facts | runs.compared(rows, pairs), indent=1) + "\n")

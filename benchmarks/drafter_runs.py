@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 
 from specdec import Engine, SamplingParams, checkpoints, train
 from specdec.bench.acceptance import Acceptance, Answer
+from specdec.engine.loading import DEFAULT_TARGET
 from specdec.engine.metrics import repetition
 from specdec.text.tokenizer import Tokenizer
 from specdec.train.losses import Loss
@@ -27,6 +29,12 @@ type Trainer = Callable[[Any, Iterator[train.Batch], float], tuple[Any, dict[str
 def load(name: str) -> tuple[Any, Any]:
     folder = checkpoints.resolve(name)
     return checkpoints.load_target(folder), Tokenizer.from_folder(folder)
+
+
+def save(drafter: Any, target: Any, folder: Path) -> None:
+    checkpoints.save_drafter(
+        drafter, target, folder, target_name=DEFAULT_TARGET, dtype="bfloat16", compact=True
+    )
 
 
 def started(work: Callable[..., None], *args: Any) -> Any:

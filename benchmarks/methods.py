@@ -23,7 +23,7 @@ from filelock import FileLock
 
 from benchmarks import drafter_runs as runs
 from benchmarks.drafter_runs import DRAFTS, HELD_BACK, say, started
-from specdec import Tree, bench, checkpoints, train
+from specdec import Tree, bench, train
 from specdec.engine.loading import DEFAULT_TARGET
 from specdec.train import shards
 from specdec.train.losses import default_loss
@@ -91,8 +91,7 @@ def train_and_measure(args: argparse.Namespace, name: str) -> None:
                 key = f"{row} | {kind} | {'sampled' if heat else 'greedy'}"
                 measured[key] = runs.measure(engine, prompts, heat)
                 say(f"{key}: {measured[key]['length']:.3f}")
-    how: dict[str, Any] = {"target_name": DEFAULT_TARGET, "dtype": "bfloat16", "compact": True}
-    checkpoints.save_drafter(drafter, target, args.work / name, **how)
+    runs.save(drafter, target, args.work / name)
     result = {"recipe": vars(dataclasses.replace(recipe, steps=run["steps"])), **facts, **run}
     result |= {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "rows": measured}
     (args.work / f"{name}.json").write_text(json.dumps(result))
